@@ -1,0 +1,81 @@
+"""Every option of a training run, in one place. The flags are made from these fields.
+
+Options resolve as default < the task's preset < flag. The defaults are ours, chosen on validation splits
+(docs/results.md); the paper's values are given in the help.
+"""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from cli import Parser
+
+
+def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+    """A flag's type, which refuses anything outside low <= value < high before work begins."""
+
+    def convert(text: str) -> Any:
+        try:
+            if low <= kind(text) < high:
+                return kind(text)
+        except ValueError:
+            pass
+        bounds = f"of at least {low}" + (f" and below {high}" if high < math.inf else "")
+        raise argparse.ArgumentTypeError(f"needs {'a whole' if kind is int else 'a'} number {bounds}, not {text!r}")
+
+    return convert
+
+
+def band_list(text: str) -> tuple[int, ...]:
+    return tuple(number(int, 0)(band) for band in text.split(","))
+
+
+def option(default: Any, help: str, **flag: Any) -> Any:
+    return field(default=default, metadata={"help": help, **flag})
+
+
+COUNT, AMOUNT, FRACTION = number(int, 1), number(float, 0), number(float, 0, 1)
+
+
+@dataclass(frozen=True)
+class Config:
+    data: str = option("", "`galaxies`, or a folder with trainA/ and trainB/", required=True, metavar="NAME|FOLDER")
+    out: str | None = option(None, "the run folder (default: under runs/, named after the options)", metavar="RUN")
+    size: int | None = option(None, "side in pixels (default: the images' own, up to 64)", type=number(int, 4, 2049))
+    bands: tuple[int, ...] | None = option(None, "bands to use, counted from 0", type=band_list, metavar="I,J,K")
+    max_train: int | None = option(None, "train on at most this many images a side", type=COUNT)
+
+    two_stage: float = option(
+        0.0, "injection 1: share of the steps that start from noise; 0.2 if no number follows",
+        type=FRACTION, nargs="?", const=0.2, metavar="FRACTION",
+    )  # fmt: skip
+    source_noise: float = option(0.05, "injection 2: noise on the source; 1 in the paper", type=AMOUNT)
+    gamma: str = option("sin2", "injection 3: shape of the interpolant noise", choices=["sin2", "sqrt", "quadratic"])
+    gamma_scale: float = option(0.05, "injection 3: its scale a; 1 in the paper", type=AMOUNT)
+    coupling: str = option("ot", "which source meets which target", choices=["independent", "ot"])
+
+    vae: str = option("train", "`train` an autoencoder, `none` for pixels, or a run's autoencoder.pt")
+    vae_steps: int = option(1000, "the autoencoder's training steps", type=number(int, 0))
+    vae_width: int | None = option(None, "its channels at full resolution (default: by size)", type=number(int, 4))
+
+    steps: int = option(4000, "the flow's training steps, both stages together", type=COUNT)
+    epochs: int | None = option(None, "passes over the targets, in place of --steps", type=COUNT)
+    width: int | None = option(None, "the UNet's channels at its finest level (default: by size)", type=number(int, 4))
+    batch: int = option(32, "images in a step", type=COUNT)
+    lr: float = option(2e-3, "AdamW's learning rate", type=number(float, 1e-12))
+    save_every: int = option(250, "steps between checkpoints", type=COUNT)
+    seed: int = option(0, "seed of the flow's weights, batches and noise", type=number(int, 0))
+
+
+def parse(argv: Sequence[str], description: str | None) -> dict[str, Any]:
+    """Only the options that were typed, so that a preset can fill in the rest."""
+    parser = Parser(description)
+    length = parser.add_mutually_exclusive_group()
+    for f in fields(Config):
+        flag = dict(f.metadata)
+        flag["help"] += f" (default: {f.default})" if f.default else ""
+        group = length if f.name in ("steps", "epochs") else parser
+        group.add_argument("--" + f.name.replace("_", "-"), default=argparse.SUPPRESS, **flag)
+    return vars(parser.parse_args(argv))

@@ -1,0 +1,84 @@
+"""Files that are never half written, and a cache that is never stale."""
+
+import hashlib
+import io
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+
+from cli import UserError, note
+
+
+def write(path: Path, content: bytes | memoryview) -> None:
+    """Write beside the file, then swap. A kill or a full disk leaves the old file as it was."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise UserError(f"cannot write {path}: {error.strerror}. What was saved before is unharmed.") from None
+
+
+def save(path: Path, value: object) -> None:
+    content = io.BytesIO()
+    torch.save(value, content)
+    write(path, content.getbuffer())
+
+
+def load(path: Path) -> Any:
+    """Tensors and plain data only, so that opening someone else's run cannot execute their code."""
+    with path.open("rb") as file:
+        try:
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # torch reports damage through half a dozen types
+            raise UserError(f"{path} is damaged, or holds more than tensors and plain data.") from error
+
+
+def digest(*parts: object) -> str:
+    """A fingerprint of arrays, tensors and plain values, and of dictionaries, lists and tuples of them."""
+    sha = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, torch.Tensor):
+            part = part.detach().cpu().numpy()
+        if isinstance(part, np.ndarray):
+            sha.update(f"{part.shape}{part.dtype}".encode())
+            sha.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+        elif isinstance(part, dict | list | tuple):
+            sha.update(digest(*(part.items() if isinstance(part, dict) else part)).encode())
+        else:
+            sha.update(f"{part!r};".encode())
+    return sha.hexdigest()[:16]
+
+
+def seed_from(*parts: object) -> int:
+    """A seed that depends on its parts alone, such as (seed, step): no random state then needs saving."""
+    return int(digest(*parts), 16) >> 1
+
+
+def cache_folder(kind: str) -> Path:
+    folder = Path(os.environ.get("STOCHFLOW_CACHE") or "~/.cache/stochflow").expanduser() / kind
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def cached(kind: str, key: str, compute: Callable[[], Any]) -> Any:
+    """`compute()`, once. The key must be a digest of everything that the result depends on."""
+    path = cache_folder(kind) / f"{key}.pt"
+    with FileLock(path.with_suffix(".lock")):  # runs that start together wait for the first
+        if path.exists():
+            try:
+                return load(path)
+            except UserError:
+                note(f"{path} is damaged: making it again.")
+        value = compute()
+        save(path, value)
+        return value

@@ -1,0 +1,92 @@
+"""The commands as users type them."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT, TINY, contents, fit
+
+import metrics
+import runs
+import sample
+import train
+
+
+def call(*command, **options):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+
+
+@pytest.mark.parametrize("line", ["train.py --data nowhere", "sample.py nowhere --out x", "metrics.py --inception v4"])
+def test_a_mistake_ends_in_one_line(line):
+    script, *arguments = line.split()
+    result = call(sys.executable, ROOT / script, *arguments)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.startswith("error: ") and result.stderr.count("\n") == 1
+
+
+def test_the_next_command_survives_a_shell(folder, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["code/train.py"])
+    fit("--data", folder, "--vae", "none", "--steps", 1, "--out", "my $run's")
+    words = shlex.split(capsys.readouterr().out.split("Next:")[1])
+    assert words == ["python", "code/sample.py", "my $run's", "--out", "my $run's/test"]
+
+
+@pytest.mark.skipif(runs.pick_device().type == "cpu", reason="needs CUDA or MPS")
+def test_a_run_from_an_accelerator_samples_alike_on_the_cpu(run, monkeypatch):
+    def generated():
+        flow = sample.load_flow(run, runs.load_checkpoint(run))
+        return sample.translate(flow, sample.held_out(run, "test")["source"], "uint8", sample.Sampler(steps=4)).pixels
+
+    there = generated()
+    monkeypatch.setattr(runs, "pick_device", lambda: torch.device("cpu"))
+    torch.testing.assert_close(there, generated(), atol=2, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_the_installed_command_does_what_the_scripts_do(way, folder, tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))
+    if way == "wheel":
+        call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", source, check=True)
+        (package,) = tmp_path.glob("dist/*.whl")
+    else:
+        for words in ("init", "add .", "-c user.name=test -c user.email=test@example.org commit -m test"):
+            call("git", *words.split(), cwd=source, check=True)
+        package = f"git+{source.as_uri()}"
+    call(sys.executable, "-m", "venv", "env", check=True)
+    call("env/bin/pip", "install", "--no-deps", package, check=True)
+    (site,) = tmp_path.glob("env/lib/python*/site-packages")
+    installed = (next(site.glob("stochflow-*.dist-info")) / "RECORD").read_text().splitlines()
+    assert all(line.startswith(("stochflow/", "stochflow-", "../../../bin/stochflow,")) for line in installed)
+    assert (site / "stochflow/train.py").read_bytes() == (ROOT / "train.py").read_bytes()
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))  # torch and the rest, from this environment
+    shutil.rmtree(source)
+
+    for name in ("metrics", "data", "train"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')")
+    trained = call("env/bin/stochflow", "train", *TINY, "--data", folder, "--out", "run", check=True)
+    assert "stochflow sample run --out run/test" in trained.stdout
+    call("env/bin/stochflow", "sample", "run", "--out", "installed", "--steps", 2, check=True)
+    sample.main([str(fit("--data", folder)), "--out", "scripts", "--steps", "2"])
+    assert contents(tmp_path / "installed/generated") == contents(tmp_path / "scripts/generated")
+    scored = call("env/bin/stochflow", "metrics", "installed", "--inception", "torchvision", "--json", check=True)
+    assert json.loads(scored.stdout)["n_generated"] == 4
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("STOCHFLOW_TEST_DATA" not in os.environ, reason="set STOCHFLOW_TEST_DATA to a folder with sdss/")
+def test_a_short_run_beats_doing_nothing_on_real_galaxies(tmp_path):
+    data = Path(os.environ["STOCHFLOW_TEST_DATA"]) / "sdss"
+    run = train.main(["--data", str(data), "--size", "32", "--two-stage", "--vae-steps", "200", "--steps", "1500"])
+    sample.main([str(run), "--out", "val", "--split", "val", "--steps", "10"])
+    scores = metrics.score({kind: tmp_path / "val" / kind for kind in ("generated", "target", "source")}, "torchvision")
+    assert scores["fid"] < 0.8 * scores["fid_source"]
+    assert scores["matched"] >= 0.9

@@ -1,0 +1,133 @@
+import hashlib
+import json
+import shutil
+
+import numpy as np
+import pytest
+import scipy.linalg
+import seeded
+import torch
+from conftest import ORACLES, fit, save_png
+
+import metrics
+import sample
+import storage
+import weights
+from cli import UserError
+from data import read_image
+from experiments import references
+from tasks import galaxies
+
+
+@pytest.fixture
+def quick_features(monkeypatch):
+    """A 2 x 2 thumbnail in place of Inception, which test_networks.py checks and the slow tests run."""
+
+    def thumbnail(x):
+        return torch.nn.functional.adaptive_avg_pool2d(metrics.data.repeat_channels(x, 3), 2).flatten(1)
+
+    monkeypatch.setattr(metrics, "feature_extractor", lambda _: thumbnail)
+
+
+def scores(capsys, *arguments):
+    capsys.readouterr()
+    metrics.main([*map(str, arguments), "--json"])
+    return json.loads(capsys.readouterr().out)
+
+
+def test_fid_and_kid_match_torchmetrics():
+    assert metrics.fid(*seeded.features()) == pytest.approx(ORACLES["fid"], rel=1e-9)
+    assert metrics.kid(*seeded.features()) == pytest.approx(ORACLES["kid"], rel=1e-9)
+
+
+def test_fid_matches_scipy_for_unequal_counts():
+    x, y = torch.randn(40, 6).double(), 2 * torch.rand(25, 6).double()
+    cx, cy = np.cov(x.T), np.cov(y.T)
+    expected = (x.mean(0) - y.mean(0)).square().sum() + np.trace(cx + cy - 2 * scipy.linalg.sqrtm(cx @ cy).real)
+    assert metrics.fid(x, y) == pytest.approx(float(expected))
+
+
+def test_fid_is_exact_with_fewer_images_than_features():
+    x = torch.randn(10, 200).double()
+    x -= x.mean(0)
+    assert metrics.fid(x, 3 * x + 0.5) == pytest.approx(200 * 0.25 + 4 * float(x.var(0).sum()))
+
+
+def test_kid_is_unbiased_and_the_same_in_blocks(monkeypatch):
+    estimates = torch.tensor([metrics.kid(torch.randn(5, 8), torch.randn(9, 8)) for _ in range(2000)])
+    assert estimates.mean().abs() < 3 * estimates.std() / 2000**0.5
+    monkeypatch.setattr(metrics, "BLOCK", 7)
+    assert metrics.kid(*seeded.features()) == pytest.approx(ORACLES["kid"])
+
+
+def test_matched_is_an_assignment_and_gives_collapse_no_credit():
+    source = torch.arange(100.0)[:, None] * torch.tensor([1.0, 0])
+    assert metrics.matched(source, source + torch.tensor([3.0, 5])) == 1  # each is nearest to another's source
+    assert metrics.matched(source, source[[1, 0, *range(2, 100)]] + torch.tensor([0.0, 5])) == 0.98
+    assert metrics.matched(source, torch.zeros_like(source)) < 0.1
+
+
+def test_scores_of_a_known_change(folder, tmp_path, quick_features, capsys):
+    for path in (folder / "testA").iterdir():
+        save_png(tmp_path / "ours" / path.name, read_image(path) + 51)
+    result = scores(capsys, "--generated", "ours", "--target", "ours", "--source", folder / "testA")
+    assert result["mse"] == pytest.approx(0.4**2)  # 51 of 255, on a range of 2
+    assert result["fid_source"] == pytest.approx(12 * 0.4**2, rel=1e-4)
+    assert (result["fid"], result["matched"]) == (pytest.approx(0, abs=1e-9), 1)
+
+
+def test_train_sample_score_on_the_built_in_task(monkeypatch, quick_features, capsys):
+    monkeypatch.setattr(galaxies, "COUNTS", {"train": 32, "val": 4, "test": 6})
+    run = fit("--data", "galaxies", "--two-stage", "--size", 16)
+    printed = capsys.readouterr()
+    assert "simulated" in printed.err
+    assert all(text in printed.out for text in ("source noise", "coupling", str(run / "samples.png"), "Next:"))
+    assert (run / "samples.png").exists() and (run / "loss.png").exists()
+    sample.main([str(run), "--out", "out", "--steps", "2"])
+    result = scores(capsys, "out")
+    assert (result["n_generated"], result["n_target"], result["inception"]) == (6, 6, "standard")
+    assert result["fid"] < result["fid_source"]
+    assert result["mse_truth"] < result["mse_truth_source"]
+    metrics.main(["out", "--inception", "torchvision"])
+    assert "not comparable with published FID" in capsys.readouterr().out
+    references.main([str(run)])
+    assert json.loads(capsys.readouterr().out)["floor"] < result["fid_source"]
+
+
+@pytest.mark.parametrize(
+    ("image", "cause"),
+    [(np.zeros((16, 16, 3), np.uint8), "16 x 16 px"), (np.zeros((8, 8, 3), np.uint16), "3 x uint16")],
+)
+def test_sets_prepared_differently_are_refused(folder, tmp_path, image, cause):
+    (tmp_path / "ours").mkdir()
+    for i in range(2):
+        np.save(f"ours/{i}.npy", image)
+    with pytest.raises(UserError, match=f"{cause}.* but the targets are 8 x 8 px, 3 x uint8"):
+        metrics.main(["--generated", "ours", "--target", str(folder / "testB")])
+
+
+def test_outputs_are_paired_with_sources_by_name(folder, quick_features, capsys):
+    shutil.copytree(folder / "trainA", "ours", ignore=shutil.ignore_patterns("1*"))
+    assert scores(capsys, "--generated", "ours", "--target", "ours", "--source", folder / "trainA")["mse"] == 0
+    with pytest.raises(UserError, match="no source image of the same name"):
+        metrics.main(["--generated", "ours", "--target", "ours", "--source", str(folder / "testA")])
+
+
+@pytest.mark.parametrize(("name", "other"), [("standard", "torchvision"), ("torchvision", "standard")])
+def test_a_failed_download_says_where_the_file_goes_and_names_the_other_choice(name, other, tmp_path, monkeypatch):
+    def offline(*_):
+        raise ConnectionError
+
+    monkeypatch.setattr(weights, "download", offline)
+    with pytest.raises(UserError, match=f"--inception {other}") as error:
+        weights.inception(name)
+    assert str(tmp_path / "cache/weights" / weights.FILES[name]) in str(error.value)
+
+
+def test_weights_are_checked_by_hash(monkeypatch):
+    path = storage.cache_folder("weights") / weights.FILES["standard"]
+    torch.save({"fc.weight": torch.zeros(1), "trunk": torch.ones(1)}, path)
+    with pytest.raises(UserError, match="hash differs"):
+        weights.inception("standard")
+    monkeypatch.setitem(weights.SHA256, "standard", hashlib.sha256(path.read_bytes()).hexdigest())
+    assert list(weights.inception("standard")) == ["trunk"]

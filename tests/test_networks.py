@@ -1,0 +1,70 @@
+import pytest
+import seeded
+import torch
+from conftest import ORACLES
+
+import train_vae
+import unet
+from features import Inception
+from vae import Autoencoder, enlarge
+
+
+def randomised(network):
+    network.load_state_dict(seeded.weights(network))
+    return network.eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize(("channels", "height", "width"), [(1, 30, 30), (3, 127, 127), (13, 9, 21), (2, 1, 1)])
+def test_unet_takes_any_channels_and_size(channels, height, width):
+    model = randomised(unet.UNet(**unet.architecture(channels, min(height, width), 6)))
+    x = torch.randn(2, channels, height, width)
+    v, eta = model(x, torch.rand(2))
+    assert v.shape == eta.shape == x.shape
+    assert not torch.allclose(v, eta)
+
+
+def test_unet_depends_on_time_and_keeps_the_batch_apart():
+    model, x = randomised(unet.UNet(3, [16, 64], 2)), torch.randn(3, 3, 8, 8)
+    together = model(x, torch.tensor([0.1, 0.5, 0.9]))[0]
+    torch.testing.assert_close(together[1:2], model(x[1:2], torch.tensor(0.5))[0], atol=1e-4, rtol=1e-4)
+    assert (together[1:2] - model(x[1:2], torch.tensor(0.6))[0]).abs().mean() > 0.01
+
+
+def test_the_full_width_autoencoder_is_kl_f4_as_diffusers_computes_it():
+    vae = randomised(Autoencoder())
+    assert (sum(p.numel() for p in vae.parameters()), len(vae.state_dict())) == (55_312_063, 204)
+    mean, logvar = vae.encode(seeded.array("image", 1, 3, 12, 12))
+    ours = {"mean": mean, "logvar": logvar, "image": vae.decode(seeded.array("latent", 1, 3, 2, 2))}
+    for name, theirs in ORACLES["kl-f4"].items():
+        torch.testing.assert_close(ours[name].flatten(), torch.tensor(theirs), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("side", "latent_side"), [(30, 8), (127, 32), (4, 1)])
+def test_the_autoencoder_pads_and_loses_no_border(side, latent_side):
+    vae = Autoencoder(**train_vae.architecture(2, side, 6))
+    mean, _ = vae.encode(torch.randn(1, 2, side, side))
+    assert mean.shape == (1, 12, latent_side, latent_side)
+    assert vae.decode(mean).shape == (1, 2, 4 * latent_side, 4 * latent_side)
+
+
+def test_the_untrained_autoencoder_is_the_best_linear_code_for_what_the_thumbnail_misses():
+    x = torch.randn(64, 3, 16, 16).cumsum(2).cumsum(3)
+    vae = Autoencoder(**train_vae.architecture(3, 16, 4)).requires_grad_(False)
+    train_vae.start_as_pca(vae, x)
+    missed = x - enlarge(torch.nn.functional.avg_pool2d(x, 4))
+    blocks = missed.reshape(64, 3, 4, 4, 4, 4).permute(0, 2, 4, 1, 3, 5).reshape(-1, 48)
+    least = torch.linalg.svdvals(blocks)[13:].square().sum()  # Eckart and Young
+    torch.testing.assert_close((vae.decode(vae.encode(x)[0]) - x).square().sum(), least, rtol=1e-3, atol=0)
+
+
+def test_kl_matches_torch_distributions():
+    mean, logvar = torch.randn(2, 3, 4)
+    normal = torch.distributions.Normal
+    expected = torch.distributions.kl_divergence(normal(mean, (logvar / 2).exp()), normal(0, 1)).sum()
+    torch.testing.assert_close(train_vae.kl_divergence(mean, logvar), expected)
+
+
+@pytest.mark.parametrize("name", ["standard", "torchvision"])
+def test_inception_matches_torch_fidelity_and_torchvision(name):
+    features = randomised(Inception(standard=name == "standard"))((seeded.images().float() - 128) / 128)
+    torch.testing.assert_close(features[:, ::32], torch.tensor(ORACLES["inception"][name]), atol=1e-3, rtol=1e-3)

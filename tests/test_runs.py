@@ -1,0 +1,156 @@
+"""A run loses no work, and is never overwritten by another."""
+
+import errno
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from conftest import ROOT, TINY, contents, fit
+from filelock import FileLock
+
+import loop
+import runs
+import sample
+import storage
+import train
+from cli import UserError
+
+
+def state(run):
+    checkpoint = runs.load_checkpoint(run)
+    learned = [checkpoint[key] for key in ("model", "ema", "optimiser", "losses", "step", "stage_one")]
+    return storage.digest(learned, runs.load_autoencoder(run, checkpoint["options"]))
+
+
+def samples(run, out):
+    sample.main([str(run), "--out", str(out), "--steps", "2"])
+    return contents(out / "generated")
+
+
+def test_a_run_stopped_after_every_step_equals_an_unbroken_one(folder, tmp_path, monkeypatch):
+    flags = ["--data", folder, "--two-stage", 0.5]
+    whole = fit(*flags, "--out", "whole")
+    monkeypatch.setenv("STOCHFLOW_CACHE", str(tmp_path / "another cache"))
+    descend = loop.descend
+    for number in [signal.SIGINT, signal.SIGTERM] * 5:  # four steps of the autoencoder, then six of the flow
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+            patch.setattr(loop, "descend", lambda *x, number=number: signal.raise_signal(number) or descend(*x))
+            fit(*flags, "--out", "broken")
+        assert stop.value.code == 128 + number
+    assert state(tmp_path / "broken") == state(whole)
+    assert samples(tmp_path / "broken", tmp_path / "a") == samples(whole, tmp_path / "b")
+
+
+def test_more_steps_extend_the_run_and_keep_its_boundary(folder):
+    short = fit("--data", folder, "--two-stage", 0.5, "--steps", 4)
+    assert fit("--data", folder, "--two-stage", 0.5, "--steps", 8) == short
+    assert state(short) == state(fit("--data", folder, "--two-stage", 0.25, "--steps", 8))
+    with pytest.raises(UserError, match="at step 8"):
+        fit("--data", folder, "--two-stage", 0.5, "--steps", 6)
+
+
+def test_other_options_or_data_never_overwrite_a_run(folder, tmp_path):
+    run = fit("--data", folder, "--vae", "none", "--out", "run")
+    before = contents(run)
+    with pytest.raises(UserError, match=r"--source-noise .* \(not 0.7\), --seed 0 \(not 3\)"):
+        fit("--data", folder, "--vae", "none", "--out", "run", "--source-noise", 0.7, "--seed", 3)
+    shutil.copy(folder / "testA/0.png", folder / "trainA/0.png")
+    with pytest.raises(UserError, match="other data"):
+        fit("--data", folder, "--vae", "none", "--out", "run")
+    with FileLock(run / runs.LOCK), pytest.raises(UserError, match="another process"):
+        fit("--data", folder, "--vae", "none", "--out", "run")
+    assert contents(run) == before
+
+
+def test_a_folder_of_other_files_is_not_overwritten(folder, tmp_path):
+    (tmp_path / "loss.png").write_text("mine")
+    with pytest.raises(UserError, match=r"loss\.png"):
+        fit("--data", folder, "--out", tmp_path)
+    assert (tmp_path / "loss.png").read_text() == "mine"
+
+
+def test_default_folders_tell_variants_apart():
+    defaults = {"data": "x/cells", "seed": 0, "vae": "train", "steps": 5}
+    variants = [{}, {"seed": 1}, {"vae": "a/autoencoder.pt"}, {"vae": "b/autoencoder.pt"}]
+    names = [runs.default_folder(defaults | v, defaults, files).name for v in variants for files in ("old", "new")]
+    assert len(set(names)) == 8
+    assert names[2].startswith("cells-seed1-")
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(folder, monkeypatch):
+    run = fit("--data", folder, "--vae", "none")
+    before, sync = (run / "checkpoint.pt").read_bytes(), os.fsync
+
+    def full(descriptor):
+        if (run / "checkpoint.pt.partial").exists():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        sync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(UserError, match="No space left"):
+        fit("--data", folder, "--vae", "none", "--steps", 8)
+    assert (run / "checkpoint.pt").read_bytes() == before
+    assert not list(run.glob("*.partial"))
+
+
+def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_checkpoint(folder, monkeypatch):
+    run = fit("--data", folder, "--vae", "none")
+    before, objective = state(run), train.objective
+    monkeypatch.setattr(train, "objective", lambda *x: objective(*x) * torch.nan)
+    with pytest.raises(UserError, match="not finite at step 7"):
+        fit("--data", folder, "--vae", "none", "--steps", 9, "--save-every", 1)
+    assert state(run) == before
+
+
+def test_a_copy_samples_without_the_data_or_the_cache(folder, tmp_path):
+    run = fit("--data", folder)
+    expected = samples(run, tmp_path / "a")
+    moved = run.rename(tmp_path / "elsewhere")
+    shutil.rmtree(folder)
+    shutil.rmtree(tmp_path / "cache")
+    assert samples(moved, tmp_path / "b") == expected
+    assert [type(torch.load(path, weights_only=True)) for path in moved.glob("*.pt")] == [dict] * 3
+
+
+def test_a_damaged_or_newer_checkpoint_is_named(tmp_path):
+    torch.save({"format": runs.FORMAT + 1}, "checkpoint.pt")
+    with pytest.raises(UserError, match="Update stochflow"):
+        runs.load_checkpoint(tmp_path)
+    (tmp_path / "checkpoint.pt").write_bytes((tmp_path / "checkpoint.pt").read_bytes()[:100])
+    with pytest.raises(UserError, match="damaged"):
+        runs.load_checkpoint(tmp_path)
+
+
+@pytest.mark.slow
+def test_twenty_kills_at_random_moments_lose_nothing(folder, tmp_path):
+    """Each kill comes a random time after a save, and the run saves at every step, so many land within one."""
+    command = [sys.executable, str(ROOT / "train.py"), *TINY, "--data", str(folder), "--two-stage", "0.3"]
+    command += ["--vae-steps", "40", "--steps", "200", "--save-every", "1"]
+    subprocess.run([*command, "--out", "whole"], check=True, capture_output=True)
+    environment, rng = os.environ | {"STOCHFLOW_CACHE": str(tmp_path / "own")}, random.Random(0)
+
+    def progress():
+        paths = [*tmp_path.glob("broken/checkpoint.pt"), *tmp_path.glob("own/autoencoders/*.unfinished.pt")]
+        try:
+            return 40 * (paths[0].name == "checkpoint.pt") + torch.load(paths[0], weights_only=True)["step"]
+        except (IndexError, FileNotFoundError):  # before the first save, or between the two trainings
+            return 40 * bool(list(tmp_path.glob("own/latents/*.pt")))
+
+    for goal in range(5, 205, 10):
+        process = subprocess.Popen([*command, "--out", "broken"], env=environment, stderr=subprocess.DEVNULL)
+        goal = max(goal, progress() + 1)
+        while progress() < goal and process.poll() is None:
+            time.sleep(0.02)
+        time.sleep(rng.uniform(0, 0.05))
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+        assert progress() >= goal
+    subprocess.run([*command, "--out", "broken"], env=environment, check=True, capture_output=True)
+    assert state(tmp_path / "broken") == state(tmp_path / "whole")
+    assert samples(tmp_path / "broken", tmp_path / "a") == samples(tmp_path / "whole", tmp_path / "b")

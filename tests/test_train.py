@@ -1,0 +1,137 @@
+import copy
+from itertools import islice
+from types import SimpleNamespace
+
+import pytest
+import torch
+from conftest import fit, save_png
+
+import data
+import latents
+import loop
+import runs
+import sample
+import tasks
+import train
+import train_vae
+from cli import UserError
+from config import Config
+from interpolants import make_gamma
+
+
+@pytest.mark.parametrize("stage_one", [False, True])
+@pytest.mark.parametrize("source_noise", [0, 0.6])
+@pytest.mark.parametrize("a", [0, 1.5])
+def test_each_injection_changes_the_batch_as_algorithm_1_says(stage_one, source_noise, a):
+    x0, x1, seen = torch.full((32, 20_000), 5.0), torch.full((32, 20_000), -3.0), {}
+
+    def model(x, t):
+        seen.update(x=x, t=t)
+        return 0 * x, 0 * x
+
+    flow = SimpleNamespace(
+        model=model, gamma=make_gamma("quadratic", a), source_noise=source_noise, stage_one=stage_one, device="cpu"
+    )
+    v_loss, eta_loss = train.objective(flow, x0, x1)
+    x, t = seen["x"], seen["t"]
+    start, spread = (0, 1) if stage_one else (5, source_noise)
+    torch.testing.assert_close(x.mean(1), (1 - t) * start - 3 * t, atol=0.03, rtol=0)
+    torch.testing.assert_close(x.std(1), torch.hypot((1 - t) * spread, a * t * (1 - t)), atol=1e-5, rtol=0.03)
+    assert v_loss == pytest.approx((3 + start) ** 2 + spread**2 + (a * (1 - 2 * t)).square().mean().item(), rel=0.003)
+    assert eta_loss == pytest.approx(1, rel=0.01)
+
+
+def test_stage_one_lasts_for_its_share_of_the_steps(folder, monkeypatch):
+    stages, descend, objective = [], loop.descend, train.objective
+    last = {}
+    monkeypatch.setattr(train, "objective", lambda flow, *x: last.update(stage=flow.stage_one) or objective(flow, *x))
+    monkeypatch.setattr(loop, "descend", lambda *x: stages.append(last["stage"]) or descend(*x))
+    fit("--data", folder, "--vae", "none", "--steps", 10, "--two-stage", 0.3)
+    assert stages == [True] * 3 + [False] * 7
+
+
+@pytest.mark.parametrize("coupling", ["independent", "ot"])
+def test_an_epoch_covers_the_targets_and_can_be_entered_anywhere(coupling):
+    x0, x1, config = torch.arange(50.0)[:, None], torch.arange(22.0)[:, None], Config(batch=4, coupling=coupling)
+    batches = torch.stack([torch.stack(batch) for batch in islice(train.pairs(x0, x1, config, 8), 15)])
+    assert set(batches[:6, 1].flatten().tolist()) == set(range(22))
+    assert not torch.equal(batches[:6], batches[6:12])
+    assert torch.equal(torch.stack(next(train.pairs(x0, x1, config, 8, start=9))), batches[9])
+    sources, targets = batches[:2].transpose(0, 1).flatten(1)
+    assert torch.equal(sources.argsort(), targets.argsort()) == (coupling == "ot")  # in one dimension, OT sorts
+
+
+def test_the_ema_forgets_the_initial_weights_and_reaches_its_decay():
+    model = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
+    ema = copy.deepcopy(model)
+    model.weight.fill_(5)
+    loop.update_ema(ema, model, 0)
+    assert ema.weight.item() == 5
+    model.weight.fill_(6)
+    loop.update_ema(ema, model, 10**6)
+    assert ema.weight.item() == pytest.approx(5.001)
+
+
+def test_the_flow_learns_more_than_the_normalisation_gives(tmp_path):
+    """Both sides have the same pixel values, on different halves of the image."""
+    for side, half in [("A", slice(0, 4)), ("B", slice(4, 8))]:
+        for i in range(40):
+            image = torch.randint(20, (8, 8), dtype=torch.uint8)
+            image[half] += 200
+            save_png(tmp_path / f"data/train{side}/{i}.png", image.numpy())
+    run = fit("--data", "data", "--steps", 200, "--width", 16, "--batch", 8, "--two-stage")
+    sample.main([str(run), "--out", "out", "--steps", "8"])
+    for path in (tmp_path / "out/generated").iterdir():
+        image = data.read_image(path)
+        assert image[:4].mean() < 40 < 180 < image[4:].mean()
+
+
+def test_latents_are_standardised(run):
+    checkpoint = runs.load_checkpoint(run)
+    dataset = tasks.load(Config(**checkpoint["options"]))
+    x = torch.cat(latents.encode_once(sample.load_flow(run, checkpoint).codec, dataset["train"]))
+    assert x.mean(dim=(0, 2, 3)).abs().max() < 1e-4
+    assert x.std() == pytest.approx(1, abs=0.02)
+
+
+def test_autoencoder_and_latents_are_shared_until_the_data_changes(folder, tmp_path, monkeypatch):
+    trained, original = [], train_vae.fit
+    monkeypatch.setattr(train_vae, "fit", lambda *x: trained.append(1) or original(*x))
+
+    def counts():
+        return len(trained), len(list((tmp_path / "cache/latents").glob("*.pt")))
+
+    first = fit("--data", folder, "--steps", 1)
+    fit("--data", folder, "--steps", 1, "--seed", 1, "--coupling", "independent")
+    fit("--data", folder, "--steps", 1, "--vae", first / "autoencoder.pt")
+    assert counts() == (1, 1)
+    for path in (folder / "trainB").iterdir():
+        save_png(path, 255 - data.read_image(path))
+    assert fit("--data", folder, "--steps", 1) != first
+    assert counts() == (2, 2)
+    fit("--data", folder, "--steps", 1, "--size", 4)
+    fit("--data", folder, "--steps", 1, "--vae", first / "autoencoder.pt")
+    assert counts() == (3, 4)
+
+
+def test_flags_beat_the_preset_which_beats_the_defaults():
+    config = tasks.configure({"data": "galaxies", "steps": 7})
+    assert (config.steps, config.size, config.gamma) == (7, 32, "sin2")
+
+
+def test_epochs_count_passes_over_the_targets(folder):
+    run = train.main(["--data", str(folder), "--vae", "none", "--width", "8", "--batch", "4", "--epochs", "2"])
+    assert runs.load_checkpoint(run)["step"] == 6  # 11 training targets, in batches of 4
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--source-noise -1", "--source-noise nan", "--gamma-scale inf", "--two-stage 1.5", "--size 0", "--steps 0",
+        "--bands 1,x", "--max-train 0", "--save-every 0", "--gamma cubic", "--epochs 2", "--vae missing.pt",
+    ],
+)  # fmt: skip
+def test_impossible_options_are_refused_before_any_work(flags, tmp_path):
+    with pytest.raises(UserError, match=flags.split()[0]):
+        fit("--data", "galaxies", *flags.split())
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,125 @@
+"""One UNet for both fields: (x_t, t) -> (v, eta), each the shape of x_t (section 3.4).
+
+The way down halves the grid at each level and so sees ever more context. The way up restores the grid, and
+takes the fine detail from the level across. Time scales and shifts the features in every block. The two
+fields share all of this, and differ in one last convolution.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+HEAD_WIDTH = 32  # channels in one attention head
+CLOCKS = 24  # frequencies that time is read on
+
+
+def norm(channels: int) -> nn.GroupNorm:
+    return nn.GroupNorm(math.gcd(32, channels // 4, channels), channels)
+
+
+def zeroed(layer: nn.Module) -> nn.Module:
+    """A branch that ends in zeros starts as no change, which steadies the first steps of training."""
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer
+
+
+def sinusoids(t: Tensor) -> Tensor:
+    """(B,) -> (B, 2 CLOCKS): time on clocks from 1 to 100 radians per unit, slow enough for v to be smooth in t."""
+    angles = t[:, None] * torch.logspace(0, 2, CLOCKS, device=t.device)
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+class Attention(nn.Module):
+    """Lets every position of the grid look at every other."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.heads = math.gcd(channels, max(1, channels // HEAD_WIDTH))
+        self.norm = norm(channels)
+        self.qkv = nn.Conv2d(channels, 3 * channels, 1)
+        self.out = zeroed(nn.Conv2d(channels, channels, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(self.norm(x)).flatten(2).unflatten(1, (3, self.heads, -1))  # (B, 3, heads, C/heads, HW)
+        q, k, v = qkv.mT.contiguous().unbind(1)
+        return x + self.out(F.scaled_dot_product_attention(q, k, v).mT.reshape(x.shape))
+
+
+class Block(nn.Module):
+    """Two convolutions added to their input, with the time acting between them."""
+
+    def __init__(self, c_in: int, c_out: int, c_time: int, attention: bool) -> None:
+        super().__init__()
+        self.norm1, self.conv1 = norm(c_in), nn.Conv2d(c_in, c_out, 3, padding=1)
+        self.time = nn.Linear(c_time, 2 * c_out)
+        self.norm2, self.conv2 = norm(c_out), zeroed(nn.Conv2d(c_out, c_out, 3, padding=1))
+        self.skip = nn.Conv2d(c_in, c_out, 1) if c_in != c_out else nn.Identity()
+        self.attention = Attention(c_out) if attention else nn.Identity()
+
+    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+        scale, shift = self.time(time)[:, :, None, None].chunk(2, dim=1)
+        h = self.conv1(F.silu(self.norm1(x)))
+        h = self.conv2(F.silu(self.norm2(h) * (1 + scale) + shift))
+        return self.attention(self.skip(x) + h)
+
+
+class UNet(nn.Module):
+    """`widths` gives the channels at each level, finest first. The coarsest level has attention."""
+
+    def __init__(self, channels: int, widths: Sequence[int], blocks: int) -> None:
+        super().__init__()
+        width, c_time = widths[0], 4 * widths[0]
+        self.time = nn.Sequential(nn.Linear(2 * CLOCKS, c_time), nn.SiLU(), nn.Linear(c_time, c_time), nn.SiLU())
+
+        def level(c_in: int, c_out: int, attention: bool = False) -> nn.ModuleList:
+            return nn.ModuleList(Block(c_out if i else c_in, c_out, c_time, attention) for i in range(blocks))
+
+        pairs = list(pairwise(widths))  # (fine, coarse)
+        self.stem = nn.Conv2d(channels, width, 3, padding=1)
+        self.down = nn.ModuleList(level(fine, fine) for fine, _ in pairs)
+        self.shrink = nn.ModuleList(nn.Conv2d(fine, coarse, 3, stride=2, padding=1) for fine, coarse in pairs)
+        self.middle = level(widths[-1], widths[-1], attention=True)
+        self.narrow = nn.ModuleList(nn.Conv2d(coarse, fine, 1) for fine, coarse in reversed(pairs))
+        self.up = nn.ModuleList(level(2 * fine, fine) for fine, _ in reversed(pairs))
+        self.norm = norm(width)
+        self.v_head = zeroed(nn.Conv2d(width, channels, 3, padding=1))
+        self.eta_head = zeroed(nn.Conv2d(width, channels, 3, padding=1))
+        self.gains = zeroed(nn.Linear(c_time, 2 * channels))
+
+    def forward(self, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+        """x is (B, channels, H, W), of any H and W. t is (B,), or one time for the whole batch."""
+        time = self.time(sinusoids(t.expand(len(x))))
+        h, across = self.stem(x), []
+        for level, shrink in zip(self.down, self.shrink, strict=True):
+            h = through(level, h, time)
+            across.append(h)
+            h = shrink(h)  # an odd side rounds up: 127 -> 64, 15 -> 8
+        h = through(self.middle, h, time)
+        for level, narrow in zip(self.up, self.narrow, strict=True):
+            detail = across.pop()
+            h = F.interpolate(narrow(h), size=detail.shape[-2:])  # back to exactly the size that we left
+            h = through(level, torch.cat([h, detail], dim=1), time)
+        h = F.silu(self.norm(h))
+        # Much of both fields is the injected noise, read back from x. A gain on x does that directly.
+        v_gain, eta_gain = self.gains(time)[:, :, None, None].chunk(2, dim=1)
+        return self.v_head(h) + v_gain * x, self.eta_head(h) + eta_gain * x
+
+
+def through(level: nn.Module, h: Tensor, time: Tensor) -> Tensor:
+    for block in level.children():
+        h = block(h, time)
+    return h
+
+
+def architecture(channels: int, side: int, width: int | None) -> dict[str, Any]:
+    """UNet's arguments for a grid of that side: halve until 4 to 7 positions are left, and widen with the grid."""
+    levels = max(1, int(math.log2(side)) - 1)
+    width = width or max(48 if side <= 32 else 128, 2 * channels)
+    widths = [width * min(level + 1, 4) for level in range(levels)]
+    return {"channels": channels, "widths": widths, "blocks": 1 if side <= 32 else 2}
