@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import re
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -29,6 +30,10 @@ def run(main: Callable[[Sequence[str]], object]) -> None:
         main(sys.argv[1:])
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
+    except (MemoryError, RuntimeError) as error:  # torch's allocators raise the second kind
+        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
+            raise
+        sys.exit("error: out of memory. Use fewer or smaller images, or train with a smaller --batch or --width.")
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -51,20 +51,21 @@ class Config:
         0.0, "injection 1: share of the steps that start from noise; 0.2 if no number follows",
         type=FRACTION, nargs="?", const=0.2, metavar="FRACTION",
     )  # fmt: skip
-    source_noise: float = option(0.05, "injection 2: noise on the source; 1 in the paper", type=AMOUNT)
+    source_noise: float = option(0.1, "injection 2: noise on the source; 1 in the paper", type=AMOUNT)
     gamma: str = option("sin2", "injection 3: shape of the interpolant noise", choices=["sin2", "sqrt", "quadratic"])
-    gamma_scale: float = option(0.05, "injection 3: its scale a; 1 in the paper", type=AMOUNT)
+    gamma_scale: float = option(0.1, "injection 3: its scale a; 1 in the paper", type=AMOUNT)
     coupling: str = option("ot", "which source meets which target", choices=["independent", "ot"])
 
     vae: str = option("train", "`train` an autoencoder, `none` for pixels, or a run's autoencoder.pt")
-    vae_steps: int = option(1000, "the autoencoder's training steps", type=number(int, 0))
+    vae_steps: int = option(600, "the autoencoder's training steps", type=number(int, 0))
     vae_width: int | None = option(None, "its channels at full resolution (default: by size)", type=number(int, 4))
 
-    steps: int = option(4000, "the flow's training steps, both stages together", type=COUNT)
+    steps: int = option(3000, "the flow's training steps, both stages together", type=COUNT)
     epochs: int | None = option(None, "passes over the targets, in place of --steps", type=COUNT)
     width: int | None = option(None, "the UNet's channels at its finest level (default: by size)", type=number(int, 4))
     batch: int = option(32, "images in a step", type=COUNT)
     lr: float = option(2e-3, "AdamW's learning rate", type=number(float, 1e-12))
+    weight_decay: float = option(0.5, "AdamW's weight decay; strong, because data are few", type=AMOUNT)
     save_every: int = option(250, "steps between checkpoints", type=COUNT)
     seed: int = option(0, "seed of the flow's weights, batches and noise", type=number(int, 0))
 

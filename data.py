@@ -31,7 +31,9 @@ class Images:
 
     pixels: Tensor  # (N, C, size, size), float32 in the files' own units, with NaN for no-data
     names: list[str]  # paths below the folder
-    dtype: str  # the files' number type, such as "uint16"
+    dtype: str  # the number type that they are saved in, such as "uint16"
+    file_dtype: str | None = None  # that of the files they came from
+    origin: str = ""  # a digest of those files
     bands: tuple[int, ...] | None = None  # which of the files' bands these are; None for all
     duplicates: tuple[str, ...] = ()  # the names of held-out images that are training images too
 
@@ -60,8 +62,11 @@ def find_images(folder: Path) -> dict[str, Path]:
 
     files, visited = [], set()
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
+        if Path(parent).resolve() in visited:  # by way of a link
+            folders.clear()
+            continue
         visited.add(Path(parent).resolve())
-        folders[:] = sorted(f for f in folders if wanted(f) and Path(parent, f).resolve() not in visited)
+        folders[:] = sorted(filter(wanted, folders))
         files += [Path(parent, name) for name in names if wanted(name)]
     images = {path.relative_to(folder).as_posix(): path for path in files if path.suffix.lower() in SUFFIXES}
     others = Counter(path.suffix.lower() or "no extension" for path in files if path.suffix.lower() not in SUFFIXES)
@@ -127,8 +132,8 @@ def centre_square(image: Tensor) -> Tensor:
     return image[:, top : top + side, left : left + side]
 
 
-def resize(image: Tensor, dtype: np.dtype, size: int) -> Tensor:
-    """Bring the shorter side to `size`, averaging over valid pixels only, and stay within the file's depth."""
+def resize(image: Tensor, size: int) -> Tensor:
+    """Bring the shorter side to `size`, averaging over valid pixels only."""
     shape = tuple(round(side * size / min(image.shape[1:])) for side in image.shape[1:])
     if shape == image.shape[1:]:
         return image.contiguous().clone()  # a view would keep the whole uncropped image in memory
@@ -137,12 +142,19 @@ def resize(image: Tensor, dtype: np.dtype, size: int) -> Tensor:
         return F.interpolate(x[None], shape, mode="bilinear", antialias=True)[0]
 
     missing = image.isnan()
-    if missing.any():
-        valid = average((~missing).float())
-        image = (average(image.nan_to_num()) / valid).where(valid >= 0.5, torch.nan)
-    else:
-        image = average(image)
-    return image if dtype.kind == "f" else image.round()
+    if not missing.any():
+        return average(image)
+    valid = average((~missing).float())
+    return (average(image.nan_to_num()) / valid).where(valid >= 0.5, torch.nan)
+
+
+def rounded(pixels: Tensor, dtype: str) -> Tensor:
+    """The values that a file of that number type would hold."""
+    return pixels if depth(dtype) == "float" else pixels.round()
+
+
+def is_gray(image: Tensor) -> bool:
+    return len(image) in (1, 3) and torch.equal(image[:-1].nan_to_num(), image[1:].nan_to_num())
 
 
 def depth(dtype: np.dtype | str) -> str:
@@ -157,7 +169,7 @@ def conform(path: Path, loaded: Loaded, channels: int, dtype: np.dtype | str, ot
         raise UserError(f"{path}: it is {own} but {others} is {dtype}, so their units differ; save them alike")
     if (len(image), channels) == (1, 3):
         return image.expand(3, -1, -1)
-    if (len(image), channels) == (3, 1) and torch.equal(image[:2].nan_to_num(), image[1:].nan_to_num()):
+    if (len(image), channels) == (3, 1) and is_gray(image):
         return image[:1]
     if len(image) != channels:
         raise UserError(f"{path}: it has {len(image)} channels but {others} has {channels}; save them alike")
@@ -168,7 +180,9 @@ def alike(loaded: dict[Path, Loaded]) -> tuple[dict[Path, Tensor], str]:
     """A set's images and its number type, once all of them agree with the majority in depth and channels."""
     dtype = Counter(dtype for _, dtype in loaded.values()).most_common(1)[0][0]
     counts = Counter(len(image) for image, _ in loaded.values())
-    channels = 3 if set(counts) == {1, 3} else counts.most_common(1)[0][0]
+    channels = counts.most_common(1)[0][0]
+    if set(counts) == {1, 3}:
+        channels = 1 if all(is_gray(image) for image, _ in loaded.values()) else 3
     images = read_all(
         list(loaded), lambda path: (conform(path, loaded[path], channels, dtype, "most of its set"), dtype)
     )
@@ -186,7 +200,8 @@ def read_whole(path: Path, like: Images) -> list[Images]:
         image, dtype = load(file, like.bands)
         if max(image.shape[1:]) > MAX_ASPECT * min(image.shape[1:]):
             raise UserError(f"{file}: one side is over {MAX_ASPECT} times the other; cut it into pieces")
-        return resize(conform(file, (image, dtype), channels, like.dtype, "the run's source"), dtype, size), dtype
+        image = conform(file, (image, dtype), channels, like.file_dtype or like.dtype, "the run's source")
+        return rounded(resize(image, size), like.dtype), dtype
 
     loaded, groups = read_all(list(files.values()), prepare), defaultdict(list)
     for name, file in files.items():
@@ -200,9 +215,10 @@ def repeat_channels(x: Tensor, channels: int) -> Tensor:
 
 
 def to_array(image: Tensor, dtype: str) -> np.ndarray:
-    """(C, H, W) to (H, W, C) in a file's number type. Integers cannot hold NaN, so their no-data becomes 0."""
+    """(C, H, W) to (H, W, C) in a file's number type. Integers cannot hold NaN, so theirs is masked."""
     array = image.permute(1, 2, 0).numpy()
     if np.dtype(dtype).kind == "f":
         return array.astype(dtype)
     limits = np.iinfo(dtype)
-    return np.nan_to_num(array.astype(np.float64)).round().clip(limits.min, limits.max).astype(dtype)
+    whole = np.nan_to_num(array.astype(np.float64)).round().clip(limits.min, limits.max).astype(dtype)
+    return np.ma.array(whole, mask=np.isnan(array))

@@ -87,7 +87,7 @@ def read_npy(path: Path) -> np.ndarray:
 def read_tiff(path: Path) -> np.ndarray:
     with need("tifffile", "TIFF").TiffFile(path) as file:
         series, page = file.series[0], file.series[0].keyframe
-        if sum(not other.keyframe.is_reduced and other.shape == series.shape for other in file.series) > 1:
+        if sum(not other.keyframe.subfiletype and other.shape == series.shape for other in file.series) > 1:
             raise ValueError("it holds several images; save each as a file")
         if max(np.add(page.dataoffsets, page.databytecounts)) > file.filehandle.size:
             raise ValueError("the file is truncated")
@@ -96,6 +96,9 @@ def read_tiff(path: Path) -> np.ndarray:
         if GDAL_NODATA in page.tags:
             digits = 1e-5 if image.dtype.kind == "f" else 0  # the tag is text, and often has only six of them
             image = np.ma.array(image, mask=np.isclose(image, float(page.tags[GDAL_NODATA].value), digits, atol=0))
+        for other in file.series[1:]:
+            if other.keyframe.is_mask and other.shape == image.shape[:2]:  # GDAL's other way to mark no-data
+                image = np.ma.array(image, mask=np.ma.getmaskarray(image) | (other.asarray() == 0)[..., None])
         return upright(tiff_colours(image, page), page.tags.valueof(ORIENTATION, 1))
 
 
@@ -104,8 +107,9 @@ def tiff_colours(image: np.ndarray, page: Any) -> np.ndarray:
     meaning = page.photometric.name
     white = 1 if image.dtype.kind in "bf" else 2 ** (page.bitspersample - (image.dtype.kind == "i")) - 1
     for band, extra in enumerate(page.extrasamples, page.samplesperpixel - len(page.extrasamples)):
-        # Writers tag any fourth band as alpha by default. One that is mostly half clear is a measurement.
-        if extra in (1, 2) and np.isin(image[..., band], (0, white)).mean() >= 0.5:
+        # Writers tag any fourth band as alpha by default. One that is seldom opaque is a measurement.
+        values = np.ma.getdata(image)[..., band]
+        if extra in (1, 2) and 2 * (values == white).sum() >= (values != 0).sum():
             image = without_alpha(image, band)
             break
     if meaning == "MINISWHITE":
@@ -140,7 +144,8 @@ def axis_order(shape: Sequence[int], axes: str) -> list[int]:
 
 def bands_first(a: int, b: int, c: int) -> bool:
     """With no tag to say: two equal neighbours are a square image; otherwise the shorter end is the bands."""
-    if a == c:
+    shorter_end_is_a_side = min(a, c) > 16 and b not in (a, c) and b * b < a * c  # it is the nearer one to b
+    if a == c or shorter_end_is_a_side:
         raise ValueError(f"its shape {(a, b, c)} does not show which axis holds the bands; save a TIFF that names them")
     return b == c or (a != b and a < c)
 
@@ -176,13 +181,21 @@ def write_image(folder: Path, name: str, image: np.ndarray) -> None:
     """Losslessly, as folder/name.png (8-bit gray or RGB) or folder/name.tif (anything else)."""
     path = folder / f"{name}{'.png' if viewable(image) else '.tif'}"
     path.parent.mkdir(parents=True, exist_ok=True)
-    pixels = image[..., 0] if image.shape[2] == 1 else image
+    pixels, missing = np.ma.getdata(image), np.ma.getmaskarray(image)
     if viewable(image):
-        Image.fromarray(pixels).save(path)
-    else:
-        need("tifffile", "TIFF").imwrite(
-            path,
-            pixels,
-            photometric="rgb" if image.shape[2] == 3 else "minisblack",
-            planarconfig="contig" if pixels.ndim == 3 else None,
-        )
+        if missing.any():
+            pixels = np.dstack([pixels, np.uint8(255) * ~missing.any(axis=2)])  # no-data is transparent
+        Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(path)
+        return
+    tags = []
+    if missing.any():  # only integers come masked; their no-data takes the end of the range that is not in use
+        limits = np.iinfo(image.dtype)
+        code = limits.min if pixels[~missing].min(initial=limits.max) > limits.min else limits.max
+        pixels, tags = np.ma.filled(image, code), [(GDAL_NODATA, "s", 0, str(code))]
+    need("tifffile", "TIFF").imwrite(
+        path,
+        pixels[..., 0] if pixels.shape[2] == 1 else pixels,
+        photometric="rgb" if pixels.shape[2] == 3 else "minisblack",
+        planarconfig="contig" if pixels.shape[2] > 1 else None,
+        extratags=tags,
+    )

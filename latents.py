@@ -2,8 +2,7 @@
 
     pixels -> normalised by their domain's statistics -> autoencoder -> standardised latents
 
-The injected noises are measured against data of unit variance, which is why latents are standardised. All
-channels share one divisor: dividing each by its own would blow faint detail up to the size of the main shapes.
+The injected noises are measured against data of unit variance, which is why each latent channel is standardised.
 """
 
 from dataclasses import asdict, dataclass, replace
@@ -20,6 +19,7 @@ from scales import Scale, denormalise, fit_scale, normalise
 from vae import Autoencoder
 
 PIXELS_PER_BATCH = 2**16
+LEAST_STD = 1e-3  # a channel that holds nothing but rounding errors must not be blown up to unit variance
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Codec:
     scales: dict[str, Scale]  # for "source" and "target"
     vae: Autoencoder | None = None  # None: the flow runs on pixels
     mean: Tensor | float = 0.0  # of the latents, for each channel
-    std: float = 1.0
+    std: Tensor | float = 1.0
 
     @property
     def channels(self) -> int:
@@ -82,9 +82,8 @@ def encode_once(codec: Codec, train: Split) -> list[Tensor]:
 def with_autoencoder(codec: Codec, vae: Autoencoder, train: Split) -> Codec:
     """Add the autoencoder, and the statistics of its latents over both sides."""
     codec = replace(codec, vae=vae)
-    variance, mean = torch.var_mean(torch.cat(encode_once(codec, train)), dim=(0, 2, 3))
-    spread = float(variance.mean().sqrt())
-    return replace(codec, mean=mean[:, None, None], std=spread if spread > 1e-6 else 1.0)  # constant images have none
+    std, mean = torch.std_mean(torch.cat(encode_once(codec, train)), dim=(0, 2, 3))
+    return replace(codec, mean=mean[:, None, None], std=std[:, None, None].clamp(min=LEAST_STD))
 
 
 def to_plain(codec: Codec) -> dict[str, Any]:

@@ -75,7 +75,8 @@ def descend(optimiser: torch.optim.Optimizer, loss: Tensor, lr: float, step: int
     gradient_norm = nn.utils.clip_grad_norm_(group["params"], 1.0, foreach=not loss.is_mps)
     if not (loss + gradient_norm).isfinite():
         raise UserError(
-            f"the loss is not finite at step {step + 1}. Any earlier checkpoint is unharmed. Try a smaller --lr."
+            f"the loss is not finite at step {step + 1}. Any earlier checkpoint is unharmed. "
+            "If it was the flow that diverged, start a new run with a smaller --lr."
         )
     group["lr"] = lr * min(1, (step + 1) / WARM_UP)
     optimiser.step()

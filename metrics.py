@@ -118,16 +118,32 @@ def describe(images: Images) -> str:
     return f"{width} x {height} px, {channels} x {data.depth(images.dtype)}"
 
 
-def check_alike(sets: dict[str, Images]) -> None:
-    """Only the source may be another kind of image, as radar is to optical. It must still have the same size."""
-    target = sets["target"]
+def same_units(images: Images, target: Images) -> bool:
+    """The number type does not tell decibels from reflectances, or 12 bits from 16. The ranges of the values do."""
+    lows, highs = zip(*(display_range(x.pixels, x.dtype) for x in (images, target)), strict=True)
+    overlap = (min(highs) - max(lows)) / (max(highs) - min(lows))
+    return data.depth(images.dtype) == data.depth(target.dtype) and overlap > 0.1
+
+
+def on_one_scale(sets: dict[str, Images]) -> dict[str, Tensor]:
+    """All the sets in [-1, 1]. Only the source may be another kind of image than the target, as radar is to optical."""
+    target, scaled = sets["target"], {}
     for kind, images in sets.items():
-        if describe(images) == describe(target):
-            continue
         difference = f"the {kind} images are {describe(images)} but the targets are {describe(target)}"
-        if kind != "source" or images.pixels.shape[2:] != target.pixels.shape[2:]:
+        other_size = images.pixels.shape[2:] != target.pixels.shape[2:]
+        if other_size or (kind != "source" and describe(images) != describe(target)):
             raise UserError(f"{difference}. Prepare them alike, as sample.py does without --input.")
-        note(f"Note: {difference}. Each is taken on its own brightness scale, with channels repeated to match.")
+        if same_units(images, target):
+            scaled[kind] = to_signed(images, target)
+        elif kind == "source":
+            note("Note: the sources are in other units than the targets, so each set has its own brightness scale.")
+            scaled[kind] = to_signed(images, images)
+        else:
+            raise UserError(
+                f"the values of the {kind} images, {float(images.pixels.nanmean()):g} on average, hardly overlap the "
+                f"targets', {float(target.pixels.nanmean()):g}. Save both in the same units and depth."
+            )
+    return scaled
 
 
 def partners(generated: Images, others: Images, kind: str) -> Images:
@@ -141,10 +157,9 @@ def partners(generated: Images, others: Images, kind: str) -> Images:
 
 def score(folders: dict[str, Path], inception: str) -> dict[str, Any]:
     sets = {kind: read_set(folder) for kind, folder in folders.items()}
-    check_alike(sets)
     sets |= {kind: partners(sets["generated"], sets[kind], kind) for kind in ("source", "truth") if kind in sets}
     target = sets["target"]
-    x = {kind: to_signed(s, target if describe(s) == describe(target) else s) for kind, s in sets.items()}
+    x = on_one_scale(sets)
     if target.dtype != "uint8" or target.pixels.shape[1] > 3:
         black, white = display_range(target.pixels, target.dtype)
         note(

@@ -29,6 +29,8 @@ ENTRIES = ["generated", "source", "target", "truth", "previews", "grid.png", REC
 
 def check(out: Path, inputs: Path | None) -> None:
     """Refuse a folder in which we would disturb the inputs, or files that are not ours."""
+    if out.is_file():
+        raise UserError(f"--out {out} is a file. Give a folder.")
     if inputs is not None:
         if out.resolve().is_relative_to(inputs.resolve()):
             raise UserError(f"--out {out} lies within --input, where outputs would pass for inputs. Choose another.")

@@ -55,6 +55,5 @@ def draw_losses(path: Path, training: list[list[float]], held_out: dict[int, lis
         if 0 < stage_one < step[-1]:
             ax.axvline(stage_one, color="gray", linestyle=":", label="stage 2 begins")
         ax.set(title=f"{name} loss", xlabel="step")
-        ax.set_ylim(bottom=0)
     figure.axes[0].legend(frameon=False)
     save(figure, path)

@@ -40,9 +40,16 @@ def differences(options: Plain, others: Plain) -> list[str]:
 def default_folder(options: Plain, defaults: Plain, inputs: str) -> Path:
     """Such as runs/cells-size32-two_stage0.2-3fa9c1. The ending tells apart whatever the rest does not show."""
     changed = {name: options[name] for name in differences(options, defaults)}
-    words = [Path(options["data"]).resolve().name, *(name + Path(str(value)).name for name, value in changed.items())]
+    words = [Path(options["data"]).resolve().name, *(f"{name}{value}" for name, value in changed.items())]
     name = "-".join(re.sub(r"[^\w.]+", "_", word).strip("_")[:24] for word in words)[:120]
-    return Path("runs", f"{name}-{storage.digest(changed, inputs)[:6]}")
+    folder = Path("runs", f"{name}-{storage.digest(changed, inputs)[:6]}")
+    if (folder / CHECKPOINT).exists() and not can_end_at(load_checkpoint(folder), options["steps"]):
+        return folder.with_name(f"{folder.name}-steps{options['steps']}")  # a longer run has the plain name
+    return folder
+
+
+def can_end_at(checkpoint: Plain, steps: int) -> bool:
+    return steps >= checkpoint["step"] and steps > checkpoint["stage_one"]
 
 
 @contextmanager
@@ -79,7 +86,7 @@ def refuse_other_run(folder: Path, checkpoint: Plain, options: Plain, inputs: st
         raise UserError(f"{folder} was trained with {', '.join(found)}. Use those to resume, or another --out.")
     if checkpoint["inputs"] != inputs:
         raise UserError(f"{folder} was trained on other data: the files have changed. Choose another --out.")
-    if options["steps"] < max(checkpoint["step"], checkpoint["stage_one"] + 1):
+    if not can_end_at(checkpoint, options["steps"]):
         raise UserError(
             f"{folder} is at step {checkpoint['step']} of {stored['steps']}, and cannot end at --steps "
             f"{options['steps']}. Ask for more steps, or choose another --out."
@@ -101,10 +108,11 @@ def load_checkpoint(folder: Path) -> Plain:
     return checkpoint
 
 
-def save_companions(folder: Path, autoencoder: Plain | None, held_out: Plain) -> None:
-    """The files that never change. They are written before the first checkpoint, which marks the run as whole."""
-    if autoencoder:
-        storage.save(folder / AUTOENCODER, autoencoder)
+def save_autoencoder(folder: Path, autoencoder: Plain) -> None:
+    storage.save(folder / AUTOENCODER, autoencoder)
+
+
+def save_held_out(folder: Path, held_out: Plain) -> None:
     storage.save(folder / HELD_OUT, held_out)
 
 

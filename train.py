@@ -12,7 +12,7 @@ The same command again resumes; a larger --steps goes on from the end.
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 
@@ -24,6 +24,7 @@ import latents
 import loop
 import monitor
 import runs
+import start
 import tasks
 import train_vae
 import unet
@@ -32,9 +33,8 @@ from config import Config, parse
 from couplings import COUPLINGS
 from data import Dataset
 from interpolants import losses, make_gamma, perturb_source
-from latents import Codec
 from sample import Flow
-from storage import digest, seed_from
+from storage import seed_from
 
 POOL = 8  # batches that are paired in one go: among more candidates, OT finds closer partners
 REPORT_EVERY = 250  # steps between held-out losses and pictures
@@ -50,19 +50,22 @@ def pool_size(n: int, batch: int) -> int:
     return batch * max(1, min(POOL, n // (4 * batch)))
 
 
-def pairs(x0: Tensor, x1: Tensor, config: Config, pool: int, start: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
-    """Coupled batches, from step `start` on. An epoch covers the targets and draws the sources at random."""
-    per_epoch = math.ceil(len(x1) / config.batch)
+def epoch(x0: Tensor, x1: Tensor, config: Config, pool: int, number: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Batches that cover the targets, with sources drawn at random. The coupling pairs `pool` images at a time."""
+    generator = torch.Generator().manual_seed(seed_from(config.seed, "epoch", number))
+    length = math.ceil(len(x1) / config.batch) * config.batch
+    sources, targets = shuffled(len(x0), length, generator), shuffled(len(x1), length, generator)
+    for i, j in zip(sources.split(pool), targets.split(pool), strict=True):
+        i = i[COUPLINGS[config.coupling](x0[i], x1[j])]
+        yield from zip(x0[i].split(config.batch), x1[j].split(config.batch), strict=True)
 
-    def epoch(number: int) -> Iterator[tuple[Tensor, Tensor]]:
-        generator = torch.Generator().manual_seed(seed_from(config.seed, "epoch", number))
-        sources, targets = (shuffled(len(x), per_epoch * config.batch, generator) for x in (x0, x1))
-        for i, j in zip(sources.split(pool), targets.split(pool), strict=True):
-            i = i[COUPLINGS[config.coupling](x0[i], x1[j])]
-            yield from zip(x0[i].split(config.batch), x1[j].split(config.batch), strict=True)
 
-    batches = (batch for number in count(start // per_epoch) for batch in epoch(number))
-    return islice(batches, start % per_epoch, None)
+def pairs(x0: Tensor, x1: Tensor, config: Config, pool: int, first: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
+    """One epoch after another, from step `first` on."""
+    epochs_done, steps_into_epoch = divmod(first, math.ceil(len(x1) / config.batch))
+    yield from islice(epoch(x0, x1, config, pool, epochs_done), steps_into_epoch, None)
+    for number in count(epochs_done + 1):
+        yield from epoch(x0, x1, config, pool, number)
 
 
 def objective(flow: Flow, x0: Tensor, x1: Tensor) -> Tensor:
@@ -76,22 +79,23 @@ def objective(flow: Flow, x0: Tensor, x1: Tensor) -> Tensor:
 def held_out_objective(flow: Flow, x0: Tensor, x1: Tensor, config: Config, pool: int) -> Tensor:
     """The same over one epoch of the validation split, always with the same times and noise."""
     torch.manual_seed(0)
-    batches = islice(pairs(x0, x1, config, pool), math.ceil(len(x1) / config.batch))
-    return torch.stack([objective(flow, *batch) for batch in batches]).mean(dim=0)
+    return torch.stack([objective(flow, *batch) for batch in epoch(x0, x1, config, pool, 0)]).mean(dim=0)
 
 
-def train(config: Config, dataset: Dataset, codec: Codec, run: Path, checkpoint: runs.Plain) -> Flow:
+def train(config: Config, dataset: Dataset, run: Path, checkpoint: runs.Plain) -> Flow:
+    device = runs.pick_device()
+    codec = latents.from_plain(checkpoint["codec"], runs.load_autoencoder(run, checkpoint["options"]), device)
     x0, x1 = latents.encode_once(codec, dataset["train"])  # (N, C, H, W) each
     val = monitor.validation_split(dataset)
     val_x0, val_x1 = (latents.encode(codec, val[side].pixels, side) for side in ("source", "target"))
 
     torch.manual_seed(seed_from(config.seed, "weights"))
     model = unet.UNet(**checkpoint["unet"])
-    loop.place(model, runs.pick_device())
+    loop.place(model, device)
     ema = copy.deepcopy(model)
-    optimiser = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
+    optimiser = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=config.weight_decay, fused=True)
     parts = {"model": model, "ema": ema, "optimiser": optimiser}
-    start = loop.restore(parts, checkpoint) if checkpoint["step"] else 0
+    first = loop.restore(parts, checkpoint) if checkpoint["step"] else 0
     flow = Flow(model, codec, make_gamma(config.gamma, config.gamma_scale), config.source_noise)
     note(f"UNet of {sum(p.numel() for p in model.parameters()):,} parameters on {tuple(x0.shape[1:])}, {flow.device}")
 
@@ -99,15 +103,15 @@ def train(config: Config, dataset: Dataset, codec: Codec, run: Path, checkpoint:
         runs.save_checkpoint(run, checkpoint | loop.snapshot(parts, done))
 
     boundary, pool = checkpoint["stage_one"], pool_size(min(len(x0), len(x1)), config.batch)
-    batches = pairs(x0, x1, config, pool, start)
-    for step in loop.steps("flow", start, config.steps, config.seed, config.save_every, save):
+    batches = pairs(x0, x1, config, pool, first)
+    for step in loop.steps("flow", first, config.steps, config.seed, config.save_every, save):
         flow = replace(flow, stage_one=step < boundary)
-        v_loss, eta_loss = both = objective(flow, *next(batches))
+        v_loss, eta_loss = objective(flow, *next(batches))
         loss = v_loss + eta_loss if config.gamma_scale else v_loss  # with gamma = 0, x_t says nothing about z
         loop.descend(optimiser, loss, config.lr, step)
         loop.update_ema(ema, model, step if flow.stage_one else step - boundary)  # each stage starts its own average
 
-        checkpoint["losses"].append(both.tolist())
+        checkpoint["losses"].append([v_loss.item(), eta_loss.item()])
         if (step + 1) % REPORT_EVERY == 0 or step + 1 in (boundary, config.steps):
             averaged = replace(flow, model=ema)
             held_out = held_out_objective(averaged, val_x0, val_x1, config, pool)
@@ -116,38 +120,13 @@ def train(config: Config, dataset: Dataset, codec: Codec, run: Path, checkpoint:
     return replace(flow, model=ema)
 
 
-def begin(config: Config, dataset: Dataset, run: Path) -> runs.Plain:
-    """Fit the normalisation and the autoencoder, and return what stays fixed for the life of the run."""
-    codec, device = latents.pixel_codec(dataset["train"]), runs.pick_device()
-    autoencoder = train_vae.obtain(config, dataset["train"], codec, device)
-    if autoencoder:
-        codec = latents.with_autoencoder(codec, latents.build_autoencoder(autoencoder, device), dataset["train"])
-    held_out = {name: {side: asdict(images) for side, images in dataset[name].items()} for name in ("val", "test")}
-    runs.save_companions(run, autoencoder, held_out)
-    _, channels, side, _ = latents.encode(codec, dataset["train"]["target"].pixels[:1], "target").shape
-    return {
-        "codec": latents.to_plain(codec),
-        "unet": unet.architecture(channels, side, config.width),
-        "stage_one": int(config.two_stage * config.steps),
-    }
-
-
 def main(argv: Sequence[str]) -> Path:
     config = tasks.configure(parse(argv, __doc__))
     vae_file = train_vae.read_file(config.vae)
     dataset = tasks.load(config)
-    config = replace(config, size=dataset["train"]["target"].pixels.shape[-1])
-    if config.epochs:
-        config = replace(config, steps=config.epochs * math.ceil(len(dataset["train"]["target"]) / config.batch))
-    options = asdict(config)
-    inputs = digest([(x.pixels, x.dtype) for split in dataset.values() for x in split.values()], vae_file)
-    run = Path(config.out or runs.default_folder(options, asdict(tasks.configure({"data": config.data})), inputs))
-
-    with runs.claim(run, options, inputs) as checkpoint:
-        monitor.announce(config, run, checkpoint["stage_one"] if checkpoint else int(config.two_stage * config.steps))
-        checkpoint = checkpoint or begin(config, dataset, run) | {"step": 0, "losses": [], "held_out_losses": {}}
-        codec = latents.from_plain(checkpoint["codec"], runs.load_autoencoder(run, options), runs.pick_device())
-        flow = train(config, dataset, codec, run, checkpoint | {"options": options, "inputs": inputs})
+    config = start.settle(config, dataset["train"])
+    with start.open_run(config, dataset, vae_file) as (run, checkpoint):
+        flow = train(config, dataset, run, checkpoint)
     monitor.conclude(run, flow, dataset)
     return run
 

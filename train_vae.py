@@ -2,9 +2,9 @@
 
     loss = mean |x - decode(encode(x))|  +  KL_WEIGHT * KL(posterior || N(0, I))  +  an adversarial term
 
-The first term alone gives blurred images. Their PSNR is fine, but the flow can be no sharper than its decoder,
-and a blurred translation scores worse than none. So a critic learns to tell real fine detail from
-reconstructed detail, and the autoencoder learns to fool it.
+Where the latent cannot hold all the fine detail, the first term alone blurs it, and a flow can be no sharper than
+its decoder. So a critic learns to tell real detail from reconstructed detail, and the autoencoder learns to fool
+it. Its weight is small: after a short training, a strong critic adds more false texture than it removes blur.
 
 `python -m experiments.references RUN` gives the autoencoder's own FID.
 """
@@ -25,11 +25,11 @@ from config import Config
 from data import Split, repeat_channels
 from latents import Codec
 from scales import normalise
-from vae import FACTOR, Autoencoder, enlarge
+from vae import Autoencoder
 
 BATCH, LR, CRITIC_LR, BETAS = 16, 2e-3, 1e-3, (0.5, 0.9)
 KL_WEIGHT = 1e-4  # against the reconstruction error, both summed over an image
-ADVERSARIAL_WEIGHT = 0.5  # times the current reconstruction error, so that it fades as that does
+ADVERSARIAL_WEIGHT = 0.02  # times the current reconstruction error, so that it fades as that does
 ADVERSARIAL_START = 0.3  # share of the steps before the critic joins
 SEED = 0  # not --seed: runs with different seeds share one autoencoder
 
@@ -44,16 +44,10 @@ def architecture(channels: int, size: int, width: int | None) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def start_as_pca(vae: Autoencoder, x: Tensor) -> None:
-    """Begin as the shortcut alone, set to the principal components of what the thumbnail misses in a block."""
+def start_linear(vae: Autoencoder, x: Tensor) -> None:
+    """Begin as the linear shortcut alone, fitted to the images x. Training adds what that misses."""
     assert vae.shortcut is not None
-    analyse, synthesise = vae.shortcut.analyse, vae.shortcut.synthesise
-    x = x[..., : x.shape[2] // FACTOR * FACTOR, : x.shape[3] // FACTOR * FACTOR]
-    missed = x - enlarge(F.avg_pool2d(x, FACTOR))
-    blocks = F.unfold(missed, FACTOR, stride=FACTOR).mT.flatten(0, 1).double()  # (blocks, 16 C)
-    components = torch.linalg.eigh(blocks.T @ blocks).eigenvectors.T[-analyse.out_channels :]  # the largest
-    analyse.weight.copy_(components.reshape(analyse.weight.shape) / FACTOR)  # on the thumbnail's scale
-    synthesise.weight.copy_(components.reshape(analyse.weight.shape) * FACTOR)
+    vae.shortcut.fit(x)
     for parameter in (*vae.quant_conv.parameters(), *vae.decoder.conv_out.parameters()):
         parameter.zero_()
     vae.quant_conv.get_parameter("bias").chunk(2)[1].fill_(-10)  # the log-variance: next to no noise at first
@@ -90,7 +84,7 @@ def fit(train: Split, codec: Codec, shape: dict[str, Any], config: Config, devic
     torch.manual_seed(SEED)
     vae, critic = Autoencoder(**shape), make_critic(codec.channels, 2 * shape["width"])
     examples = draw(train, codec, 256)
-    start_as_pca(vae, examples)
+    start_linear(vae, examples)
     typical_detail = float(detail(examples).abs().mean().clamp(min=1e-3))
     for network in (vae, critic):
         loop.place(network, device)
@@ -132,13 +126,12 @@ def read_file(vae: str) -> Saved | None:
     return saved
 
 
-def obtain(config: Config, train: Split, codec: Codec, device: torch.device) -> Saved | None:
-    """The autoencoder that --vae asks for."""
-    if config.vae != "train":
-        saved = read_file(config.vae)
-        if saved and (channels := saved["architecture"]["channels"]) != codec.channels:
+def obtain(config: Config, train: Split, codec: Codec, device: torch.device, given: Saved | None) -> Saved:
+    """The `given` autoencoder, or the one that an earlier run trained on these images, or a new one."""
+    if given:
+        if (channels := given["architecture"]["channels"]) != codec.channels:
             raise UserError(f"--vae {config.vae} is for {channels} channels, and these images have {codec.channels}.")
-        return saved
+        return given
     shape = architecture(codec.channels, train["target"].pixels.shape[-1], config.vae_width)
     recipe = Path(__file__).read_text("utf-8"), Path(inspect.getfile(Autoencoder)).read_text("utf-8")  # edits count
     key = storage.digest([images.pixels for images in train.values()], shape, config.vae_steps, recipe)

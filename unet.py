@@ -31,7 +31,7 @@ def zeroed(layer: nn.Module) -> nn.Module:
 
 def sinusoids(t: Tensor) -> Tensor:
     """(B,) -> (B, 2 CLOCKS): time on clocks from 1 to 100 radians per unit, slow enough for v to be smooth in t."""
-    angles = t[:, None] * torch.logspace(0, 2, CLOCKS, device=t.device)
+    angles = t[:, None] * 100 ** torch.linspace(0, 1, CLOCKS, device=t.device)
     return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 

@@ -9,6 +9,7 @@ A narrower one trains in minutes on a CPU. `train_vae.py` fits it.
 
 import math
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -120,28 +121,41 @@ class Decoder(nn.Module):
         return self.conv_out(F.silu(self.norm_out(h)))
 
 
+def pad(x: Tensor) -> Tensor:
+    return F.pad(x, (0, -x.shape[-1] % FACTOR, 0, -x.shape[-2] % FACTOR), mode="replicate")
+
+
 def enlarge(coarse: Tensor) -> Tensor:
     return F.interpolate(coarse, scale_factor=FACTOR, mode="bicubic")
 
 
 class Shortcut(nn.Module):
-    """A linear code beside the deep one: a thumbnail, and a few numbers a block for what the thumbnail misses.
+    """A fixed linear code beside the deep one: a thumbnail, and the principal components of what it misses.
 
     The thumbnail is enlarged smoothly, so that a flow can change an image's colours without drawing block edges.
     """
 
+    components: Tensor  # (latent - channels, channels, 4, 4), orthonormal
+
     def __init__(self, channels: int, latent: int) -> None:
         super().__init__()
-        self.analyse = nn.Conv2d(channels, latent - channels, FACTOR, FACTOR, bias=False)
-        self.synthesise = nn.ConvTranspose2d(latent - channels, channels, FACTOR, FACTOR, bias=False)
+        self.register_buffer("components", torch.zeros(latent - channels, channels, FACTOR, FACTOR))
+
+    def fit(self, x: Tensor) -> None:
+        x = pad(x)
+        missed = x - enlarge(F.avg_pool2d(x, FACTOR))
+        blocks = F.unfold(missed, FACTOR, stride=FACTOR).mT.flatten(0, 1).double()  # (blocks, 16 C)
+        largest = torch.linalg.eigh(blocks.T @ blocks).eigenvectors.T[-len(self.components) :]
+        self.components.copy_(largest.reshape(self.components.shape))
 
     def encode(self, x: Tensor) -> Tensor:
         thumbnail = F.avg_pool2d(x, FACTOR)
-        return torch.cat([thumbnail, self.analyse(x - enlarge(thumbnail))], dim=1)
+        detail = F.conv2d(x - enlarge(thumbnail), self.components, stride=FACTOR) / FACTOR  # on the thumbnail's scale
+        return torch.cat([thumbnail, detail], dim=1)
 
     def decode(self, latent: Tensor) -> Tensor:
-        channels = self.analyse.in_channels
-        return enlarge(latent[:, :channels]) + self.synthesise(latent[:, channels:])
+        thumbnail, detail = latent.tensor_split([self.components.shape[1]], dim=1)
+        return enlarge(thumbnail) + F.conv_transpose2d(detail * FACTOR, self.components, stride=FACTOR)
 
 
 class Autoencoder(nn.Module):
@@ -163,7 +177,7 @@ class Autoencoder(nn.Module):
 
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and log-variance of the latent. Sides are padded up to a multiple of four."""
-        x = F.pad(x, (0, -x.shape[-1] % FACTOR, 0, -x.shape[-2] % FACTOR), mode="replicate")
+        x = pad(x)
         mean, logvar = self.quant_conv(self.encoder(x)).chunk(2, dim=1)
         if self.shortcut is not None:
             mean = mean + self.shortcut.encode(x)

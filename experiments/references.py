@@ -20,6 +20,7 @@ import runs
 import sample
 import tasks
 from config import Config
+from data import rounded
 
 
 def main(argv: Sequence[str]) -> None:
@@ -36,7 +37,7 @@ def main(argv: Sequence[str]) -> None:
     real = real.take(range(min(len(real), len(split["source"]))))  # as many as sample.py makes: FID depends on that
     batches = latents.encode(codec, real.pixels, "target").split(latents.batch_size(real.pixels))
     copies = torch.cat([latents.decode(codec, x, *real.pixels.shape[2:]) for x in batches])
-    copies = copies if real.dtype.startswith("float") else copies.round()  # as they would be saved
+    copies = rounded(copies, real.dtype)
 
     features, target = metrics.feature_extractor(args.inception), split["target"]
     held_out, floor, ours = (

@@ -1,5 +1,6 @@
 """Your own images: a folder with trainA/ (source) and trainB/ (target), and optionally testA/ and testB/."""
 
+import hashlib
 from pathlib import Path
 from statistics import median_low
 from typing import Any
@@ -8,9 +9,10 @@ import torch
 
 from cli import UserError, note
 from config import Config
-from data import Dataset, Images, Loaded, alike, centre_square, find_images, read_all, resize
+from data import Dataset, Images, Loaded, alike, centre_square, find_images, read_all, resize, rounded
 from data import load as load_file
-from storage import seed_from
+from scales import valid_sample
+from storage import digest, seed_from
 
 PRESET: dict[str, Any] = {}  # the defaults in config.py were chosen for this task
 SIDES = {"source": "A", "target": "B"}
@@ -36,7 +38,7 @@ def load(config: Config) -> Dataset:
         image, dtype = load_file(path, bands.get(side_of[path]))
         if image.shape[1] != image.shape[2]:
             cropped.append(path)
-        return resize(centre_square(image), dtype, size), dtype
+        return resize(centre_square(image), size), dtype
 
     loaded = read_all(list(side_of), prepare)
     if cropped:
@@ -75,17 +77,20 @@ def peek(files: Files) -> list[torch.Size]:
 
 
 def assign_bands(bands: tuple[int, ...] | None, channels: dict[str, int]) -> dict[str, tuple[int, ...]]:
-    """A small side that lacks the bands stays whole, so that 3,2,1 serves gray radar against 13-band optical."""
-    if bands is None:
+    """A side that lacks the bands stays whole, so that 3,2,1 serves gray radar against 13-band optical."""
+    if bands is None or not channels:
         return {}
-    whole = {side for side, n in channels.items() if n <= max(bands) and n <= len(bands)}
-    return {side: bands for side in SIDES if side not in whole or whole == set(SIDES)}
+    picked = {side: bands for side, n in channels.items() if max(bands) < n}
+    if not picked:
+        raise UserError(f"--bands asks for band {max(bands)}, but the images have 0 to {max(channels.values()) - 1}.")
+    note(f"--bands applies to the {' and the '.join(picked)}.")
+    return picked
 
 
 def stack(splits: dict[str, Files], loaded: dict[Path, Loaded], bands: tuple[int, ...] | None) -> dict[str, Images]:
     """One side's images as one tensor a split. They must agree in depth and channels."""
-    images, dtype = alike({path: loaded[path] for files in splits.values() for path in files.values()})
-    stacked = {}
+    images, file_dtype = alike({path: loaded[path] for files in splits.values() for path in files.values()})
+    stacked: dict[str, Images] = {}
     for split, files in splits.items():
         empty = [name for name, path in files.items() if images[path].isnan().all()]
         names = sorted(set(files) - set(empty))
@@ -93,8 +98,20 @@ def stack(splits: dict[str, Files], loaded: dict[Path, Loaded], bands: tuple[int
             raise UserError(f"{files[empty[0]]} and all the images beside it hold nothing but no-data.")
         if empty:
             note(f"Leaving out {len(empty)} images that hold nothing but no-data, such as {files[empty[0]]}.")
-        stacked[split] = Images(torch.stack([images[files[name]] for name in names]), names, dtype, bands)
+        pixels = torch.stack([images[files[name]] for name in names])
+        dtype = number_type(pixels, file_dtype) if split == "train" else stacked["train"].dtype
+        origin = digest([hashlib.sha256(files[name].read_bytes()).digest() for name in names])
+        stacked[split] = Images(rounded(pixels, dtype), names, dtype, file_dtype, origin, bands)
     return stacked
+
+
+def number_type(pixels: torch.Tensor, file_dtype: str) -> str:
+    """The files' own, unless shrinking has left fractions that matter, as it does with counts of a few photons."""
+    values = valid_sample(pixels)
+    if (values - rounded(values, file_dtype)).square().mean() > max(0.1 * values.var(correction=0).item(), 1e-4):
+        note(f"Rounding the resized images to {file_dtype} would erase their signal. They are kept as float32.")
+        return "float32"
+    return file_dtype
 
 
 def hold_out(splits: dict[str, Images], side: str) -> dict[str, Images]:
@@ -104,7 +121,7 @@ def hold_out(splits: dict[str, Images], side: str) -> dict[str, Images]:
     """
     images = splits["train"]
     order = sorted(range(len(images)), key=lambda i: seed_from(side, images.names[i]))
-    count = max(1, min(int(HELD_OUT_SHARE * len(images)), HELD_OUT_MOST))
+    count = max(2 if len(images) >= 8 else 1, min(int(HELD_OUT_SHARE * len(images)), HELD_OUT_MOST))  # a score needs 2
     held = {}
     for name in ("val", "test"):
         if name not in splits:

@@ -19,9 +19,9 @@ from scipy.ndimage import gaussian_filter
 from cli import note
 from config import Config
 from data import Dataset, Images
-from storage import seed_from
+from storage import digest, seed_from
 
-PRESET: dict[str, Any] = {"size": 32, "vae_steps": 500, "steps": 3000}  # ours: about five minutes on two cores
+PRESET: dict[str, Any] = {"size": 32, "vae_steps": 300, "steps": 4000}  # ours: about five minutes on two cores
 COUNTS = {"train": 2000, "val": 200, "test": 300}
 NEAR, SHIFT = (0.3, 0.5), 0.2  # redshifts, as in the paper's GalaxiesML task
 
@@ -90,7 +90,8 @@ def light(galaxy: Galaxy, z: float, size: int) -> np.ndarray:
 def photograph(flux: np.ndarray) -> Images:
     """To 8 bits through the asinh stretch that surveys use for their colour pictures."""
     pixels = (12 + 58 * np.arcsinh(flux / 0.06)).round().clip(0, 255)
-    return Images(torch.from_numpy(pixels).float(), [f"{i:04d}.png" for i in range(len(flux))], "uint8")
+    origin = digest(NEAR, SHIFT, FILTERS, FIELD, SEEING, SKY_NOISE, OLD, YOUNG)
+    return Images(torch.from_numpy(pixels).float(), [f"{i:04d}.png" for i in range(len(flux))], "uint8", origin=origin)
 
 
 def load(config: Config) -> Dataset:

@@ -1,10 +1,10 @@
 """Write oracles.json: what independent libraries compute on the weights and inputs of seeded.py.
 
-    pip install torchmetrics==1.9.0 diffusers==0.44.0
+    pip install torchmetrics==1.9.0 diffusers==0.44.0 POT
     pip install --no-deps --target VISION torch-fidelity==0.4.0 torchvision==0.28.0
     PYTHONPATH=. python tests/record_oracles.py VISION
 
-The last two are kept apart because the first two fail to import beside a torchvision built for another torch.
+The last two are kept apart because the others fail to import beside a torchvision built for another torch.
 """
 
 import importlib
@@ -58,6 +58,14 @@ def distances():
     return {"fid": float(_compute_fid(x.mean(0), x.T.cov(), y.mean(0), y.T.cov())), "kid": float(poly_mmd(x, y))}
 
 
+def sinkhorn():
+    import ot
+
+    x, y = (points.numpy() for points in seeded.features())
+    a, b, cost = ot.unif(60), ot.unif(45), ot.dist(x, y[:45])
+    return {s: float(ot.sinkhorn2(a, b, s**2 * cost, 0.1, method="sinkhorn_log", numItermax=10**5)) for s in (0.1, 0.3)}
+
+
 def autoencoder():
     from diffusers import AutoencoderKL
     from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
@@ -80,10 +88,10 @@ def autoencoder():
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    record = {"kl-f4": autoencoder(), **distances()}
+    record = {"kl-f4": autoencoder(), "sinkhorn": sinkhorn(), **distances()}
     sys.path.append(sys.argv[1])
     record["inception"] = inception_features()
     record["versions"] = {
-        name: version(name) for name in ("torch-fidelity", "torchvision", "torchmetrics", "diffusers")
+        name: version(name) for name in ("torch-fidelity", "torchvision", "torchmetrics", "diffusers", "POT")
     }
     Path(__file__).with_name("oracles.json").write_text(json.dumps(record) + "\n")

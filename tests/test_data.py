@@ -31,6 +31,7 @@ def test_other_kinds_of_file_are_counted_and_linked_folders_are_followed_once(fo
     (folder / "testA/scan.dcm").touch()
     (folder / "testA/more").symlink_to(folder / "testB")
     (folder / "testA/loop").symlink_to(folder / "testA")
+    (folder / "testA/same").symlink_to(folder / "testB")
     assert len(data.find_images(folder / "testA")) == 8
     assert "1 .dcm" in capsys.readouterr().err
 
@@ -104,7 +105,7 @@ def test_bands_are_picked_where_they_exist(folder):
     train = load(folder, bands=(3, 2, 1))["train"]
     assert train["target"].pixels[0, :, 0, 0].tolist() == [3, 2, 1]
     assert train["source"].bands is None
-    with pytest.raises(UserError, match="band 13, but it has bands 0 to 12"):
+    with pytest.raises(UserError, match="band 13, but the images have 0 to 12"):
         load(folder, bands=(13, 2, 1))
 
 
@@ -115,10 +116,27 @@ def test_no_data_stays_out_of_resizing_and_statistics(folder):
         tifffile.imwrite(path.with_suffix(".tif"), image, extratags=[(42113, "s", 0, "-9999")])
         path.unlink()
     source = load(folder, size=8)["train"]["source"]
-    assert (source.dtype, len(source)) == ("int16", 10)
+    assert (source.dtype, len(source)) == ("int16", 9)
     assert source.pixels[:, :, :3].isnan().all()
     assert (source.pixels[:, :, 4:] == -20).all()
     assert (scales.normalise(source.pixels, scales.fit_scale(source.pixels)) == 0).all()
+
+
+def test_shrinking_does_not_round_faint_counts_away(folder):
+    rng = np.random.default_rng(0)
+    for path in folder.glob("t*A/*.png"):
+        save_png(path, rng.poisson(0.25, (32, 32)).astype(np.uint16))
+    dataset = load(folder, size=8)
+    assert dataset["train"]["source"].pixels.mean() == pytest.approx(0.25, abs=0.02)
+    assert dataset["train"]["target"].dtype == "uint8"
+    (again,) = data.read_whole(folder / "testA", dataset["test"]["source"])
+    assert torch.equal(again.pixels, dataset["test"]["source"].pixels)
+
+
+def test_one_gray_picture_saved_as_rgb_leaves_its_side_gray(folder):
+    for path in folder.glob("t*B/*.png"):
+        Image.open(path).convert("L").convert("RGB" if path.stem == "0" else "L").save(path)
+    assert load(folder)["train"]["target"].pixels.shape[1] == 1
 
 
 def test_normalisation_survives_outliers_and_is_undone():

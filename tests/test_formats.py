@@ -7,12 +7,13 @@ import imagecodecs
 import numpy as np
 import pytest
 import tifffile
+import torch
 from conftest import CASES
 from PIL import Image, ImageOps
 
 import formats
 from cli import UserError
-from data import read_image
+from data import read_image, to_array
 
 EXPECTED = json.loads((CASES / "expected.json").read_text("utf-8"))
 RGB = np.array(Image.open(CASES / "reference.png"))[:40]  # not square, so that swapped axes show
@@ -127,6 +128,7 @@ def test_transparent_pixels_are_no_data(dtype, channels, tmp_path):
 
 def test_a_fourth_band_that_a_writer_tagged_as_alpha_is_kept():
     image = np.random.default_rng(0).integers(0, 10_000, (20, 30, 4), np.uint16)
+    image[:15, :, 3] = 0  # mostly empty, as a stain or the edge of a scene is
     tifffile.imwrite("rgbn.tif", image, photometric="rgb", extrasamples=[2])
     assert_same(read_image("rgbn.tif"), image)
 
@@ -150,6 +152,23 @@ def test_the_no_data_tag_gives_nan(dtype, tag):
     assert np.nansum(read) == 210 - 8
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_tiff_mask_page_marks_no_data(channels):
+    valid = RGB[..., 0] > 100
+    with tifffile.TiffWriter("a.tif") as file:
+        file.write(RGB[..., :channels].squeeze(), metadata=None)
+        file.write(valid, subfiletype=4, photometric="mask", metadata=None)
+    assert_same(np.isnan(read_image("a.tif")), np.dstack([~valid] * channels))
+
+
+@pytest.mark.parametrize(("dtype", "name"), [("uint8", "a.png"), ("uint16", "a.tif"), ("int16", "a.tif")])
+def test_no_data_in_integers_is_written_as_no_data(dtype, name, tmp_path):
+    image = torch.arange(6.0).reshape(1, 2, 3)
+    image[0, 1, 1] = torch.nan
+    formats.write_image(tmp_path, "a", to_array(image, dtype))
+    assert_same(read_image(name), image.permute(1, 2, 0).numpy())
+
+
 def test_overviews_are_not_images_of_their_own():
     with tifffile.TiffWriter("a.tif") as file:
         file.write(RGB, metadata=None)
@@ -159,12 +178,13 @@ def test_overviews_are_not_images_of_their_own():
 
 def test_what_is_not_one_real_image_is_refused_with_its_cause():
     np.save("cube.npy", np.zeros((8, 8, 8)))
+    np.save("spectra.npy", np.zeros((60, 50, 200)))
     np.save("batch.npy", np.zeros((5, 8, 8, 3)))
     np.save("complex.npy", np.zeros((8, 8), complex))
     tifffile.imwrite("stack.tif", np.zeros((5, 8, 8), np.uint8), imagej=True, metadata={"axes": "ZYX"})
     Image.fromarray(RGB).save("film.gif", save_all=True, append_images=[Image.fromarray(255 - RGB)])
     causes = {"cube.npy": "axis", "batch.npy": "one image", "complex.npy": "complex", "stack.tif": "slice"}
-    for name, cause in (causes | {"film.gif": "animation"}).items():
+    for name, cause in (causes | {"film.gif": "animation", "spectra.npy": "axis"}).items():
         with pytest.raises(UserError, match=f"{name}: .*{cause}"):
             read_image(name)
 

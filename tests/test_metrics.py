@@ -106,6 +106,17 @@ def test_sets_prepared_differently_are_refused(folder, tmp_path, image, cause):
         metrics.main(["--generated", "ours", "--target", str(folder / "testB")])
 
 
+def test_one_number_type_can_hide_two_units(tmp_path, quick_features, capsys):
+    for i, image in enumerate(np.random.default_rng(0).random((20, 8, 8), np.float32)):
+        for name, values in [("decibels", 20 * image - 25), ("reflectance", 0.4 * image)]:
+            (tmp_path / name).mkdir(exist_ok=True)
+            np.save(f"{name}/{i}.npy", values)
+    result = scores(capsys, "--generated", "reflectance", "--target", "reflectance", "--source", "decibels")
+    assert (result["matched"], result["fid_source"]) == (1, pytest.approx(0, abs=1e-6))
+    with pytest.raises(UserError, match="same units"):
+        metrics.main(["--generated", "decibels", "--target", "reflectance"])
+
+
 def test_outputs_are_paired_with_sources_by_name(folder, quick_features, capsys):
     shutil.copytree(folder / "trainA", "ours", ignore=shutil.ignore_patterns("1*"))
     assert scores(capsys, "--generated", "ours", "--target", "ours", "--source", folder / "trainA")["mse"] == 0

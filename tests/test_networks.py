@@ -50,7 +50,7 @@ def test_the_autoencoder_pads_and_loses_no_border(side, latent_side):
 def test_the_untrained_autoencoder_is_the_best_linear_code_for_what_the_thumbnail_misses():
     x = torch.randn(64, 3, 16, 16).cumsum(2).cumsum(3)
     vae = Autoencoder(**train_vae.architecture(3, 16, 4)).requires_grad_(False)
-    train_vae.start_as_pca(vae, x)
+    train_vae.start_linear(vae, x)
     missed = x - enlarge(torch.nn.functional.avg_pool2d(x, 4))
     blocks = missed.reshape(64, 3, 4, 4, 4, 4).permute(0, 2, 4, 1, 3, 5).reshape(-1, 48)
     least = torch.linalg.svdvals(blocks)[13:].square().sum()  # Eckart and Young

@@ -51,8 +51,18 @@ def test_more_steps_extend_the_run_and_keep_its_boundary(folder):
     short = fit("--data", folder, "--two-stage", 0.5, "--steps", 4)
     assert fit("--data", folder, "--two-stage", 0.5, "--steps", 8) == short
     assert state(short) == state(fit("--data", folder, "--two-stage", 0.25, "--steps", 8))
+    assert fit("--data", folder, "--two-stage", 0.5, "--steps", 6).name == f"{short.name}-steps6"
     with pytest.raises(UserError, match="at step 8"):
-        fit("--data", folder, "--two-stage", 0.5, "--steps", 6)
+        fit("--data", folder, "--two-stage", 0.5, "--steps", 6, "--out", short)
+
+
+def test_a_run_resumes_after_its_files_have_moved_and_test_images_were_added(folder, run, tmp_path):
+    fit("--data", folder, "--vae", run / "autoencoder.pt", "--out", "mine")
+    moved = folder.rename(tmp_path / "moved")
+    shutil.copy(moved / "testB/0.png", moved / "testA/new.png")
+    mine = fit("--data", moved, "--vae", "mine/autoencoder.pt", "--out", "mine", "--steps", 7)
+    assert runs.load_checkpoint(mine)["step"] == 7
+    assert "new.png" in samples(mine, tmp_path / "out")
 
 
 def test_other_options_or_data_never_overwrite_a_run(folder, tmp_path):

@@ -56,7 +56,7 @@ def test_an_epoch_covers_the_targets_and_can_be_entered_anywhere(coupling):
     batches = torch.stack([torch.stack(batch) for batch in islice(train.pairs(x0, x1, config, 8), 15)])
     assert set(batches[:6, 1].flatten().tolist()) == set(range(22))
     assert not torch.equal(batches[:6], batches[6:12])
-    assert torch.equal(torch.stack(next(train.pairs(x0, x1, config, 8, start=9))), batches[9])
+    assert torch.equal(torch.stack(next(train.pairs(x0, x1, config, 8, first=9))), batches[9])
     sources, targets = batches[:2].transpose(0, 1).flatten(1)
     assert torch.equal(sources.argsort(), targets.argsort()) == (coupling == "ot")  # in one dimension, OT sorts
 
@@ -79,7 +79,7 @@ def test_the_flow_learns_more_than_the_normalisation_gives(tmp_path):
             image = torch.randint(20, (8, 8), dtype=torch.uint8)
             image[half] += 200
             save_png(tmp_path / f"data/train{side}/{i}.png", image.numpy())
-    run = fit("--data", "data", "--steps", 200, "--width", 16, "--batch", 8, "--two-stage")
+    run = fit("--data", "data", "--steps", 400, "--width", 16, "--batch", 8, "--two-stage")
     sample.main([str(run), "--out", "out", "--steps", "8"])
     for path in (tmp_path / "out/generated").iterdir():
         image = data.read_image(path)
@@ -121,7 +121,7 @@ def test_flags_beat_the_preset_which_beats_the_defaults():
 
 def test_epochs_count_passes_over_the_targets(folder):
     run = train.main(["--data", str(folder), "--vae", "none", "--width", "8", "--batch", "4", "--epochs", "2"])
-    assert runs.load_checkpoint(run)["step"] == 6  # 11 training targets, in batches of 4
+    assert runs.load_checkpoint(run)["step"] == 6  # 10 training targets, in batches of 4
 
 
 @pytest.mark.parametrize(
