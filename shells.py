@@ -1,0 +1,216 @@
+"""The whole method on a toy problem: move points from a shell of radius 1 to one of radius 2 (section 2.2).
+
+The right answer is plain: push each point straight outwards. But the model sees only n unpaired points of each
+shell, and the lines between them cover ever less of the space as the dimension d grows. Read this file with
+interpolants.py and solvers.py; it needs no image code.
+
+    python shells.py                                      how each injection fills the plane (Figure 2)
+    python shells.py --dim 512 --n 128 --method standard  one case
+    python shells.py --sweep dim                          Figure 3a; `--sweep n` is Figure 3b
+"""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise, product
+from math import cos, pi
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from tqdm import tqdm
+
+import cli
+import shells_report
+from config import number
+from distances import energy, radial_w1, sinkhorn
+from interpolants import draw_times, interpolate, make_gamma, perturb_source
+from shells_report import Table
+from solvers import heun, linear_grid
+from storage import seed_from
+
+BATCH, LR, WIDTH, TEST_POINTS = 256, 0.01, 64, 512  # appendix D.1
+STEPS = 1000  # ours: the paper does not say
+FEW = 16  # points on each shell in Figure 2: few enough to see the gaps between their paths
+SWEEPS = {"dim": [2, 8, 32, 128, 512, 2048], "n": [128, 512, 2048, 8192]}
+
+
+@dataclass(frozen=True)
+class Method:
+    two_stage: float = 0  # injection 1: the share of the steps that start from noise
+    source_noise: float = 0  # injection 2
+    gamma_scale: float = 0  # injection 3
+    unit_noise: bool = False  # see `noise_unit`
+    gain: bool = False  # see `Velocity`
+
+
+INJECTIONS = Method(two_stage=0.5, source_noise=1, gamma_scale=1)
+METHODS = {
+    "standard": Method(),
+    "injections": INJECTIONS,
+    "unit-noise": replace(INJECTIONS, unit_noise=True),
+    "gain": Method(gain=True),
+    "gain+injections": replace(INJECTIONS, gain=True),
+}
+ABLATION = {
+    "standard": Method(),
+    "two-stage": Method(two_stage=INJECTIONS.two_stage),
+    "source noise": Method(source_noise=1),
+    "interpolant noise": Method(gamma_scale=1),
+    "all three": INJECTIONS,
+}
+
+
+def shell(n: int, d: int, radius: float) -> Tensor:
+    """n points in random directions, at the radius plus noise of 0.1."""
+    return F.normalize(torch.randn(n, d), dim=1) * (radius + 0.1 * torch.randn(n, 1))
+
+
+def mlp(*widths: int) -> nn.Sequential:
+    layers = [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.ELU())]
+    return nn.Sequential(*layers[:-1])
+
+
+class Velocity(nn.Module):
+    """The paper's four-layer MLP and, beyond the paper, a gain: v(x, t) = MLP(x, t) + g(t, |x|) x.
+
+    Through 64 hidden units the MLP can move points along 64 directions at most, so for d > 64 it cannot even
+    double them. The gain can scale all directions at once. It is not told by how much: it starts at zero.
+    """
+
+    def __init__(self, x0: Tensor, gain: bool) -> None:
+        super().__init__()
+        d, self.typical_norm = x0.shape[1], float(x0.norm(dim=1).mean())
+        self.mlp = mlp(d + 1, WIDTH, WIDTH, WIDTH, d)
+        self.gain = mlp(2, 32, 32, 1) if gain else None
+        if self.gain is not None:
+            for parameter in (*self.mlp[-1].parameters(), *self.gain[-1].parameters()):
+                nn.init.zeros_(parameter)
+
+    def forward(self, x: Tensor, t: Tensor) -> Tensor:
+        t = t.expand(len(x))[:, None]
+        v = self.mlp(torch.cat([x, t], dim=1))
+        if self.gain is None:
+            return v
+        size = (x.norm(dim=1, keepdim=True) / self.typical_norm).log()
+        return v + self.gain(torch.cat([t, size], dim=1)) * x
+
+
+def noise_unit(x0: Tensor, method: Method) -> float:
+    """We measure noise against the source's spread. The paper's N(0, I) has length sqrt(d), and dwarfs the shells."""
+    return 1.0 if method.unit_noise else float(x0.std())
+
+
+def draw_batch(sources: Tensor, targets: Tensor, method: Method, stage_one: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Algorithm 1's batch: a point on a path from a random source to a random target, its time and its velocity."""
+    x0, x1 = (points[torch.randint(len(points), (BATCH,))] for points in (sources, targets))
+    unit = noise_unit(x0, method)
+    x0 = perturb_source(x0, unit * torch.randn_like(x0), method.source_noise, stage_one)
+    t = draw_times(x0)
+    x_t, velocity = interpolate(x0, x1, unit * torch.randn_like(x0), t, make_gamma("sin2", method.gamma_scale))
+    return x_t, t, velocity
+
+
+def fit(sources: Tensor, targets: Tensor, method: Method) -> Velocity:
+    model = Velocity(sources, method.gain)
+    optimiser = torch.optim.Adam(model.parameters(), LR, fused=True)
+    for step in range(STEPS):
+        x_t, t, velocity = draw_batch(sources, targets, method, stage_one=step < method.two_stage * STEPS)
+        loss = F.mse_loss(model(x_t, t), velocity)  # Equation 9
+        optimiser.zero_grad()
+        loss.backward()
+        if method.gain:  # an error in the gain moves every point, so its rate must die down
+            optimiser.param_groups[0]["lr"] = LR * (1 + cos(pi * step / STEPS)) / 2
+        optimiser.step()
+    return model
+
+
+@torch.no_grad()
+def trajectories(model: Velocity, x0: Tensor, method: Method) -> Tensor:
+    """Algorithm 2, as (times, points, d). Only the literal reading of the paper adds noise to the start."""
+    x = perturb_source(x0, torch.randn_like(x0), noise=1 if method.unit_noise else 0)
+    return torch.stack([x, *heun(model, x, linear_grid(50))])
+
+
+def draw_points(d: int, n: int, seed: int) -> dict[str, Tensor]:
+    """Training points, test points, and a second sample of the targets: what a perfect model would give."""
+    torch.manual_seed(seed)
+    test = {"x0": shell(TEST_POINTS, d, 1), "x1": shell(TEST_POINTS, d, 2), "fresh": shell(TEST_POINTS, d, 2)}
+    return test | {"sources": shell(n, d, 1), "targets": shell(n, d, 2)}
+
+
+def learn(points: dict[str, Tensor], method: Method, seed: int) -> Tensor:
+    torch.manual_seed(seed_from(seed, "model"))
+    return trajectories(fit(points["sources"], points["targets"], method), points["x0"], method)
+
+
+def judge(points: dict[str, Tensor], outputs: dict[str, Tensor]) -> Table:
+    """The paper's two metrics and two sounder ones, for each method and for two references that learn nothing."""
+    x0, x1 = points["x0"], points["x1"]
+    table = {
+        name: {
+            "cosine": float(F.cosine_similarity(x0, y).mean()),
+            "sinkhorn": sinkhorn(y, x1),
+            "radial_w1": radial_w1(y, x1),
+            "energy": energy(y, x1),
+        }
+        for name, y in (outputs | {"doing nothing": x0, "fresh sample": points["fresh"]}).items()
+    }
+    return {name: row | {"sinkhorn_fresh": table["fresh sample"]["sinkhorn"]} for name, row in table.items()}
+
+
+def compare(names: Iterable[str], d: int, n: int, seed: int) -> Table:
+    points = draw_points(d, n, seed)
+    return judge(points, {name: learn(points, METHODS[name], seed)[-1].clone() for name in names})
+
+
+def figure_2(seed: int, out: Path) -> Table:
+    """Where each injection puts the training signal when there are few points, and what is learned from it."""
+    points = draw_points(2, FEW, seed)
+    sources, targets, seen, paths = points["sources"], points["targets"], {}, {}
+    for name, method in ABLATION.items():
+        paths[name] = learn(points, method, seed)
+        stages = [i < 100 * method.two_stage for i in range(100)]
+        seen[name] = torch.cat([draw_batch(sources, targets, method, stage)[0] for stage in stages])
+    shells_report.draw_plane(out / "injections.png", sources, targets, seen, paths)
+    return judge(points, {name: path[-1] for name, path in paths.items()})
+
+
+def figure_3(over: str, seed: int, out: Path) -> dict[int, list[Table]]:
+    """Three seeds at each dimension with 1,024 points, or at each number of points in 512 dimensions."""
+    results: dict[int, list[Table]] = {value: [] for value in SWEEPS[over]}
+    for value, i in tqdm(list(product(SWEEPS[over], range(3))), "sweep"):
+        d, n = (value, 1024) if over == "dim" else (512, value)
+        results[value].append(compare(METHODS, d, n, seed + i))
+    shells_report.draw_sweep(out / f"sweep-{over}.png", over, results)
+    return results
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = cli.Parser(__doc__)
+    parser.add_argument("--dim", type=number(int, 2, 8193), help="dimension of one case (default: 2)")
+    parser.add_argument("--n", type=number(int, 1, 65537), help="its training points on each shell (default: 1024)")
+    parser.add_argument("--method", choices=METHODS, help="its method (default: injections)")
+    parser.add_argument("--sweep", choices=SWEEPS, help="all the methods over dimensions or numbers of points")
+    parser.add_argument("--seed", type=number(int, 0, 2**32), default=0)
+    parser.add_argument("--out", type=Path, default=Path("runs/shells"), help="for figures (default: %(default)s)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    args = parser.parse_args(argv)
+    one_case = args.dim or args.n or args.method
+    if args.sweep and one_case:
+        parser.error("--sweep sets --dim, --n and --method itself")
+    cli.note("`injections` is our reading: noise scaled to the data, none when sampling. `unit-noise` is the paper's.")
+    if args.sweep:
+        results = figure_3(args.sweep, args.seed, args.out)
+        print(json.dumps(results) if args.json else shells_report.sweep_text(args.sweep, results))
+    elif one_case or args.json:
+        method = args.method or "injections"
+        table = compare([method], args.dim or 2, args.n or 1024, args.seed)
+        print(json.dumps(table[method]) if args.json else shells_report.text(table))
+    else:
+        print(shells_report.text(figure_2(args.seed, args.out)))
+
+
+if __name__ == "__main__":
+    cli.run(main)
