@@ -16,6 +16,7 @@ COLUMNS = {
     "radial_w1": "radial W1",
     "energy": "energy distance",
 }
+RANGES = {"sinkhorn": (0, 10), "gap": (-3, 3)}  # a run that blows up would flatten all the other lines
 REFERENCES = {"doing nothing": ":", "fresh sample": "--"}
 
 
@@ -74,8 +75,11 @@ def draw_sweep(path: Path, over: str, results: dict[int, list[Table]]) -> None:
             ax.fill_between(xs, y.min(axis=1), y.max(axis=1), color=line.get_color(), alpha=0.2, linewidth=0)
         ax.set(title=title, xlabel="dimension d" if over == "dim" else "training points n", xscale="log")
         ax.set_xticks(xs, map(str, xs))
-        if metric != "cosine":
+        if metric in RANGES:
+            ax.set(ylim=RANGES[metric], title=f"{title} (axis cut off)")
+        elif metric != "cosine":
             ax.set_yscale("symlog", linthresh=0.1)
+            ax.set_ylim(bottom=-0.02)
         ax.minorticks_off()
     corner.legend(*panels[0].get_legend_handles_labels(), loc="center", frameon=False)
     corner.set_axis_off()
