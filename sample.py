@@ -42,6 +42,7 @@ class Flow:
     gamma: Schedule
     source_noise: float  # epsilon
     stage_one: bool = False  # so far it has only learned to start from noise
+    sigma_scale: float = 1.0  # multiplies the paper's sigma_t; Equation 12 holds for any sigma
 
     @property
     def device(self) -> torch.device:
@@ -68,14 +69,14 @@ def transport(flow: Flow, x0: Tensor, sampler: Sampler, noise: solvers.Noise) ->
 
     def drift(x: Tensor, t: Tensor) -> Tensor:
         v, eta = flow.model(x, t)
-        return solvers.sde_drift(v, eta, flow.gamma(t)[0], t)
+        return solvers.sde_drift(v, flow.sigma_scale**2 * eta, flow.gamma(t)[0], t)
 
     x = perturb_source(x0, noise(x0), flow.source_noise, flow.stage_one)  # lines 1 to 3
     grid = solvers.linear_grid(sampler.steps).to(x.device)
     if sampler.solver in solvers.ODE_SOLVERS:
         states = solvers.ODE_SOLVERS[sampler.solver](velocity, x, grid)
     else:
-        states = solvers.SDE_SOLVERS[sampler.solver](drift, x, grid, noise)
+        states = solvers.SDE_SOLVERS[sampler.solver](drift, x, grid, lambda x: flow.sigma_scale * noise(x))
     return deque(states, maxlen=1).pop()  # the last state
 
 
@@ -103,7 +104,9 @@ def load_flow(run: Path, checkpoint: runs.Plain) -> Flow:
     model.load_state_dict(checkpoint["ema"])
     loop.place(model, device)
     codec = latents.from_plain(checkpoint["codec"], runs.load_autoencoder(run, options), device)
-    return Flow(model, codec, make_gamma(options["gamma"], options["gamma_scale"]), options["source_noise"])
+    # The paper's sigma suits a = 1. Under a smaller gamma it would shake points out of where the score was learned.
+    a = options["gamma_scale"]
+    return Flow(model, codec, make_gamma(options["gamma"], a), options["source_noise"], sigma_scale=min(a, 1))
 
 
 def held_out(run: Path, name: str) -> Split:

@@ -24,8 +24,8 @@ def exact_model(name, s0=S0, sign=1):
     return model
 
 
-def moments(model, name, solver, source_noise=0.0):
-    flow = Flow(model, None, make_gamma(name, 1.0), source_noise)
+def moments(model, name, solver, source_noise=0.0, sigma_scale=1.0):
+    flow = Flow(model, None, make_gamma(name, 1.0), source_noise, sigma_scale=sigma_scale)
     x1 = transport(flow, M0 + S0 * torch.randn(40_000), Sampler(solver, 200), torch.randn_like)
     return float(x1.mean()), float(x1.std())
 
@@ -34,6 +34,11 @@ def moments(model, name, solver, source_noise=0.0):
 @pytest.mark.parametrize("name", GAMMAS)
 def test_every_solver_reaches_the_targets_mean_and_variance(name, solver):
     assert moments(exact_model(name), name, solver) == pytest.approx((M1, S1), abs=0.03)
+
+
+@pytest.mark.parametrize("solver", solvers.SDE_SOLVERS)
+def test_a_smaller_sigma_reaches_them_too(solver):
+    assert moments(exact_model("sin2"), "sin2", solver, sigma_scale=0.5) == pytest.approx((M1, S1), abs=0.03)
 
 
 def test_the_other_sign_of_eta_keeps_the_mean_but_not_the_variance():
