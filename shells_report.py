@@ -12,7 +12,7 @@ Table = dict[str, dict[str, float]]  # method -> metric -> score
 COLUMNS = {
     "cosine": "cosine to the source",
     "sinkhorn": "Sinkhorn",
-    "gap": "Sinkhorn gap to a fresh sample",
+    "gap": "gap to a fresh sample",
     "radial_w1": "radial W1",
     "energy": "energy distance",
 }

@@ -149,8 +149,8 @@ def test_twenty_kills_at_random_moments_lose_nothing(folder, tmp_path):
         paths = [*tmp_path.glob("broken/checkpoint.pt"), *tmp_path.glob("own/autoencoders/*.unfinished.pt")]
         try:
             return 40 * (paths[0].name == "checkpoint.pt") + torch.load(paths[0], weights_only=True)["step"]
-        except (IndexError, FileNotFoundError):  # before the first save, or between the two trainings
-            return 40 * bool(list(tmp_path.glob("own/latents/*.pt")))
+        except (IndexError, FileNotFoundError):  # before the first save, or with only the finished autoencoder
+            return 40 * bool(list(tmp_path.glob("own/autoencoders/*.pt")))
 
     for goal in range(5, 205, 10):
         process = subprocess.Popen([*command, "--out", "broken"], env=environment, stderr=subprocess.DEVNULL)
