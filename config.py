@@ -69,6 +69,9 @@ class Config:
     save_every: int = option(250, "steps between checkpoints", type=COUNT)
     seed: int = option(0, "seed of the flow's weights, batches and noise", type=number(int, 0))
 
+    def steps_per_epoch(self, targets: int) -> int:
+        return math.ceil(targets / self.batch)
+
 
 def parse(argv: Sequence[str], description: str | None) -> dict[str, Any]:
     """Only the options that were typed, so that a preset can fill in the rest."""

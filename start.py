@@ -1,6 +1,5 @@
 """Before the flow's first step: find the run's folder, then resume what is there or begin anew."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -20,7 +19,7 @@ from storage import digest
 def settle(config: Config, train: Split) -> Config:
     """Fill in the options that depend on the data."""
     targets = train["target"]
-    steps = config.epochs * math.ceil(len(targets) / config.batch) if config.epochs else config.steps
+    steps = config.epochs * config.steps_per_epoch(len(targets)) if config.epochs else config.steps
     return replace(config, size=targets.pixels.shape[-1], steps=steps)
 
 

@@ -53,7 +53,7 @@ def pool_size(n: int, batch: int) -> int:
 def epoch(x0: Tensor, x1: Tensor, config: Config, pool: int, number: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Batches that cover the targets, with sources drawn at random. The coupling pairs `pool` images at a time."""
     generator = torch.Generator().manual_seed(seed_from(config.seed, "epoch", number))
-    length = math.ceil(len(x1) / config.batch) * config.batch
+    length = config.steps_per_epoch(len(x1)) * config.batch
     sources, targets = shuffled(len(x0), length, generator), shuffled(len(x1), length, generator)
     for i, j in zip(sources.split(pool), targets.split(pool), strict=True):
         i = i[COUPLINGS[config.coupling](x0[i], x1[j])]
@@ -62,7 +62,7 @@ def epoch(x0: Tensor, x1: Tensor, config: Config, pool: int, number: int) -> Ite
 
 def pairs(x0: Tensor, x1: Tensor, config: Config, pool: int, first: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
     """One epoch after another, from step `first` on."""
-    epochs_done, steps_into_epoch = divmod(first, math.ceil(len(x1) / config.batch))
+    epochs_done, steps_into_epoch = divmod(first, config.steps_per_epoch(len(x1)))
     yield from islice(epoch(x0, x1, config, pool, epochs_done), steps_into_epoch, None)
     for number in count(epochs_done + 1):
         yield from epoch(x0, x1, config, pool, number)
