@@ -6,7 +6,7 @@ Options resolve as default < the task's preset < flag. The defaults are ours, ch
 
 import argparse
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -37,12 +37,25 @@ def option(default: Any, help: str, **flag: Any) -> Any:
 
 
 COUNT, AMOUNT, FRACTION = number(int, 1), number(float, 0), number(float, 0, 1)
+VAE_STEPS = {
+    "train": 600,
+    "kl-f4-scratch": 100_000,
+    "kl-f4": 0,
+    "taesd3": 0,
+}  # unless a preset or a flag says otherwise
 
 
 @dataclass(frozen=True)
 class Config:
-    data: str = option("", "`galaxies`, or a folder with trainA/ and trainB/", required=True, metavar="NAME|FOLDER")
+    data: str = option(
+        "", "a folder with trainA/ and trainB/, or a task: {tasks}", required=True, metavar="NAME|FOLDER"
+    )
+    root: str | None = option(None, "where a published dataset was unpacked", metavar="DIR")
     out: str | None = option(None, "the run folder (default: under runs/, named after the options)", metavar="RUN")
+    classes: bool = option(False, "the subfolders of trainB/ are classes to condition on", action="store_true")
+    paired: bool = option(
+        False, "files with one stem show one scene; implied by --coupling paired", action="store_true"
+    )
     size: int | None = option(None, "side in pixels (default: the images' own, up to 64)", type=number(int, 4, 2049))
     bands: tuple[int, ...] | None = option(None, "bands to use, counted from 0", type=band_list, metavar="I,J,K")
     max_train: int | None = option(None, "train on at most this many images a side", type=COUNT)
@@ -54,16 +67,19 @@ class Config:
     source_noise: float = option(0.1, "injection 2: noise on the source; 1 in the paper", type=AMOUNT)
     gamma: str = option("sin2", "injection 3: shape of the interpolant noise", choices=["sin2", "sqrt", "quadratic"])
     gamma_scale: float = option(0.1, "injection 3: its scale a; 1 in the paper", type=AMOUNT)
-    coupling: str = option("ot", "which source meets which target", choices=["independent", "ot"])
+    coupling: str = option("ot", "which source meets which target", choices=["independent", "grouped", "paired", "ot"])
 
-    vae: str = option("train", "`train` an autoencoder, `none` for pixels, or a run's autoencoder.pt")
-    vae_steps: int = option(600, "the autoencoder's training steps", type=number(int, 0))
+    vae: str = option("train", "the autoencoder: train, none (pixels), kl-f4, kl-f4-scratch, taesd3 or a file")
+    vae_steps: int = option(
+        0, "its training steps (default: 600 for `train`, and none for published weights)", type=number(int, 0)
+    )
     vae_width: int | None = option(None, "its channels at full resolution (default: by size)", type=number(int, 4))
 
     steps: int = option(3000, "the flow's training steps, both stages together", type=COUNT)
     epochs: int | None = option(None, "passes over the targets, in place of --steps", type=COUNT)
     width: int | None = option(None, "the UNet's channels at its finest level (default: by size)", type=number(int, 4))
-    batch: int = option(32, "images in a step", type=COUNT)
+    batch: int = option(32, "images in a step, on all GPUs together", type=COUNT)
+    accumulate: int = option(1, "work through each batch in this many parts, to save memory", type=COUNT)
     lr: float = option(2e-3, "AdamW's learning rate", type=number(float, 1e-12))
     weight_decay: float = option(0.5, "AdamW's weight decay; strong, because data are few", type=AMOUNT)
     save_every: int = option(250, "steps between checkpoints", type=COUNT)
@@ -73,13 +89,13 @@ class Config:
         return math.ceil(targets / self.batch)
 
 
-def parse(argv: Sequence[str], description: str | None) -> dict[str, Any]:
-    """Only the options that were typed, so that a preset can fill in the rest."""
-    parser = Parser(description)
-    length = parser.add_mutually_exclusive_group()
-    for f in fields(Config):
+def parser(description: str | None, tasks: Sequence[str], without: Container[str] = ()) -> Parser:
+    """It returns only the options that were typed, so that a preset can fill in the rest."""
+    flags = Parser(description)
+    length = flags.add_mutually_exclusive_group()
+    for f in (f for f in fields(Config) if f.name not in without):
         flag = dict(f.metadata)
-        flag["help"] += f" (default: {f.default})" if f.default else ""
-        group = length if f.name in ("steps", "epochs") else parser
+        flag["help"] = flag["help"].format(tasks=", ".join(tasks)) + (f" (default: {f.default})" if f.default else "")
+        group = length if f.name in ("steps", "epochs") else flags
         group.add_argument("--" + f.name.replace("_", "-"), default=argparse.SUPPRESS, **flag)
-    return vars(parser.parse_args(argv))
+    return flags

@@ -1,125 +1,141 @@
-"""From folders of image files to tensors of the size that a run works at.
+"""Images as tensors, of the size that a run works at.
 
-Nothing is forced to 8-bit RGB: images keep their units, depth and bands. `formats.py` decodes a single file,
-and `scales.py` takes these tensors to the network's range.
+Nothing is forced to 8-bit RGB: images keep their units, depth and bands. And no set is ever held in memory:
+`Images` knows the names, and reads an image when it is asked for. `formats.py` decodes a single file, `survey.py`
+makes sets of them, and `scales.py` takes the tensors to the network's range.
 """
 
-import os
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
-from cli import UserError, note
-from formats import SUFFIXES, decode
+import scales
+from formats import decode
 from formats import read_image as read_image  # the public way to read one file
+from storage import digest
 
-CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"}  # and every name that starts with a dot
-MAX_ASPECT = 32  # for whole images: attention's cost grows with the square of their length
+VALUES_PER_BATCH = 2**20  # when a whole set is streamed
+
+Loaded = tuple[Tensor, np.dtype]  # an image (C, H, W) as float32, and its file's number type
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one side's files become its images. The run keeps it, so that new files can be prepared alike."""
+
+    bands: tuple[int, ...] | None = None  # which of a file's bands to take; None for all
+    span: tuple[float, float] | None = None  # the sensor's range, to which values are clipped
+    softening: float | None = None  # for flux with a long bright tail: values become asinh(flux / softening)
+    squash: bool = False  # make the whole image square, in place of taking its central square
+    file_dtype: str | None = None  # the files' number type
+    file_side: int | None = None  # their shorter side in pixels, before resizing
 
 
 @dataclass(frozen=True)
 class Images:
-    """One side of one split."""
+    """One side of one split. Everything in it is looked up by name."""
 
-    pixels: Tensor  # (N, C, size, size), float32 in the files' own units, with NaN for no-data
-    names: list[str]  # paths below the folder
+    read: Callable[[str], Tensor]  # (C, H, W), float32 in the files' own units, with NaN for no-data
+    names: list[str]
+    shape: tuple[int, ...]  # (C, H, W)
     dtype: str  # the number type that they are saved in, such as "uint16"
-    file_dtype: str | None = None  # that of the files they came from
-    origin: str = ""  # a digest of those files
-    bands: tuple[int, ...] | None = None  # which of the files' bands these are; None for all
-    duplicates: tuple[str, ...] = ()  # the names of held-out images that are training images too
+    recipe: Recipe = field(default_factory=Recipe)
+    digests: Mapping[str, str] = field(default_factory=dict)  # of the pixels in each file
+    labels: Mapping[str, str] = field(default_factory=dict)  # each image's class, if there are classes
+    groups: Mapping[str, str] = field(default_factory=dict)  # its plate or batch, for the grouped coupling
+    masks: Mapping[str, Callable[[], Tensor]] = field(default_factory=dict)  # only floweo/ ever reads them
+    paired: bool = False  # whether the other side shows the same scenes under the same names
+    duplicates: tuple[str, ...] = ()  # held-out images that are training images too
 
     def __len__(self) -> int:
         return len(self.names)
 
-    def take(self, indices: Sequence[int]) -> "Images":
-        return replace(self, pixels=self.pixels[list(indices)], names=[self.names[i] for i in indices])
+    def take(self, indices: Iterable[int]) -> "Images":
+        return replace(self, names=[self.names[i] for i in indices])
+
+    def first(self, count: int) -> "Images":
+        return replace(self, names=self.names[:count])
+
+    def spread(self, count: int) -> "Images":
+        """At most that many, from all over the set."""
+        return replace(
+            self, names=[self.names[i * len(self) // count] for i in range(count)] if count < len(self) else self.names
+        )
 
     def unseen(self) -> "Images":
         duplicates = set(self.duplicates)
-        return self.take([i for i, name in enumerate(self.names) if name not in duplicates])
+        return replace(self, names=[name for name in self.names if name not in duplicates])
+
+    def batches(self, size: int | None = None) -> Iterator["Images"]:
+        size = size or max(1, VALUES_PER_BATCH // math.prod(self.shape))
+        return (replace(self, names=self.names[i : i + size]) for i in range(0, len(self), size))
+
+    def pixels(self) -> Tensor:
+        """All of them at once, (N, C, H, W). Take a batch first."""
+        return torch.stack(in_parallel(self.read, self.names))
+
+    @cached_property
+    def summary(self) -> Tensor:
+        """A bounded sample of the pixels, for statistics."""
+        return scales.summarise((batch.pixels() for batch in self.batches()), len(self) * math.prod(self.shape))
+
+    @cached_property
+    def black_white(self) -> tuple[float, float]:
+        """The values to show as black and white."""
+        return (0.0, 255.0) if self.dtype == "uint8" else scales.display_range(self.summary)
+
+    def origin(self) -> str:
+        """A digest of what the files hold, the same on every machine."""
+        return digest([(n, self.digests.get(n), self.labels.get(n), self.groups.get(n)) for n in self.names])
+
+    def fingerprint(self) -> str:
+        """The key for whatever is computed from these images. A few are read, so that a change of code counts too."""
+        return digest([self.digests[name] for name in self.names], self.first(4).pixels())
 
 
 Split = dict[str, Images]  # "source" and "target"; a simulator adds "truth", the sources' true counterparts
 Dataset = dict[str, Split]  # "train", "val" and "test"
 
 
-def find_images(folder: Path) -> dict[str, Path]:
-    """Every image at any depth below the folder, by its path from there."""
-    if not folder.is_dir():
-        raise UserError(f"{folder} is not a folder.")
-
-    def fail(error: OSError) -> None:
-        raise error  # a subfolder that cannot be opened must not pass for an empty one
-
-    files, visited = [], set()
-    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        if Path(parent).resolve() in visited:  # by way of a link
-            folders.clear()
-            continue
-        visited.add(Path(parent).resolve())
-        folders[:] = sorted(filter(wanted, folders))
-        files += [Path(parent, name) for name in names if wanted(name)]
-    images = {path.relative_to(folder).as_posix(): path for path in files if path.suffix.lower() in SUFFIXES}
-    others = Counter(path.suffix.lower() or "no extension" for path in files if path.suffix.lower() not in SUFFIXES)
-    if others:
-        note(f"{folder}: passing over other kinds of file: {', '.join(f'{n} {kind}' for kind, n in others.items())}")
-    if not images:
-        raise UserError(f"{folder} holds no images. These kinds are read: {' '.join(sorted(SUFFIXES))}")
-    return dict(sorted(images.items()))
+def in_memory(pixels: Tensor, names: list[str], dtype: str) -> Images:
+    by_name = dict(zip(names, pixels, strict=True))
+    return Images(by_name.__getitem__, names, tuple(pixels.shape[1:]), dtype)
 
 
-def wanted(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in CLUTTER
+def simulated(pixels: Tensor, *settings: object) -> Images:
+    """8-bit images that are known by their simulator's settings, since their last bits may vary between machines."""
+    names, origin = [f"{i:04d}.png" for i in range(len(pixels))], digest(*settings)
+    return replace(in_memory(pixels, names, "uint8"), digests={name: origin + name for name in names})
 
 
-def output_names(names: Sequence[str]) -> list[str]:
-    """A name without extension for each input's output, distinct even on disks that ignore letter case."""
-
-    def key(name: str) -> str:
-        return unicodedata.normalize("NFC", name).casefold()
-
-    stems = [str(PurePosixPath(name).with_suffix("")) for name in names]
-    counts, taken, outputs = Counter(map(key, stems)), set(), []
-    for name, stem in zip(names, stems, strict=True):
-        output = stem if counts[key(stem)] == 1 else name  # scan.png and scan.jpg keep their extensions
-        while key(output) in taken:
-            output += "_"
-        taken.add(key(output))
-        outputs.append(output)
-    return outputs
+def joined(batches: Iterable[Images]) -> Images:
+    """A few batches as one set in memory."""
+    batches = list(batches)
+    names = [name for batch in batches for name in batch.names]
+    return in_memory(torch.cat([batch.pixels() for batch in batches]), names, batches[0].dtype)
 
 
-Loaded = tuple[Tensor, np.dtype]  # an image (C, H, W) as float32, and its file's number type
+def in_parallel(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """Decoders let go of Python's lock, so threads read several files at once."""
+    workers = min(8, torch.get_num_threads(), len(items))
+    if workers <= 1:
+        return [function(item) for item in items]
+    shares = [items[len(items) * i // workers : len(items) * (i + 1) // workers] for i in range(workers)]
+    with ThreadPoolExecutor(workers) as pool:
+        return [result for results in pool.map(lambda share: list(map(function, share)), shares) for result in results]
 
 
-def read_all(paths: Sequence[Path], prepare: Callable[[Path], Loaded]) -> dict[Path, Loaded]:
-    """Read every file, and only then complain, so that one message names all the bad ones."""
-    images, problems = {}, []
-    for path in tqdm(paths, "reading", unit="image", delay=2, leave=False):
-        try:
-            images[path] = prepare(path)
-        except UserError as error:
-            problems.append(str(error))
-    if problems:
-        raise UserError("\n  ".join([f"cannot use {len(problems)} of the files. Mend or remove:", *problems]))
-    return images
-
-
-def load(path: Path, bands: Sequence[int] | None = None) -> Loaded:
+def load(path: Path) -> Loaded:
     image = decode(path)
-    if bands is not None:
-        if max(bands) >= image.shape[2]:
-            raise UserError(f"{path}: --bands asks for band {max(bands)}, but it has bands 0 to {image.shape[2] - 1}")
-        image = image[..., list(bands)]
     with np.errstate(over="ignore"):  # float64's largest value marks no-data, and becomes NaN below
         pixels = torch.from_numpy(np.ma.filled(image.astype(np.float32), np.nan)).permute(2, 0, 1)
     return pixels.masked_fill_(pixels.isinf(), torch.nan), image.dtype
@@ -132,9 +148,13 @@ def centre_square(image: Tensor) -> Tensor:
     return image[:, top : top + side, left : left + side]
 
 
-def resize(image: Tensor, size: int) -> Tensor:
-    """Bring the shorter side to `size`, averaging over valid pixels only."""
-    shape = tuple(round(side * size / min(image.shape[1:])) for side in image.shape[1:])
+def resized_shape(shape: Sequence[int], size: int) -> tuple[int, ...]:
+    return tuple(round(side * size / min(shape)) for side in shape)
+
+
+def resize(image: Tensor, size: int | tuple[int, ...]) -> Tensor:
+    """Bring the shorter side to `size`, or both to a given shape, averaging over valid pixels only."""
+    shape = resized_shape(image.shape[1:], size) if isinstance(size, int) else size
     if shape == image.shape[1:]:
         return image.contiguous().clone()  # a view would keep the whole uncropped image in memory
 
@@ -160,53 +180,6 @@ def is_gray(image: Tensor) -> bool:
 def depth(dtype: np.dtype | str) -> str:
     """Floats of any width share their units; integers of different widths do not."""
     return "float" if np.dtype(dtype).kind == "f" else np.dtype(dtype).name
-
-
-def conform(path: Path, loaded: Loaded, channels: int, dtype: np.dtype | str, others: str) -> Tensor:
-    """The image with the channels of the `others`. Gray mixes with RGB; a difference beyond that is refused."""
-    image, own = loaded
-    if depth(own) != depth(dtype):
-        raise UserError(f"{path}: it is {own} but {others} is {dtype}, so their units differ; save them alike")
-    if (len(image), channels) == (1, 3):
-        return image.expand(3, -1, -1)
-    if (len(image), channels) == (3, 1) and is_gray(image):
-        return image[:1]
-    if len(image) != channels:
-        raise UserError(f"{path}: it has {len(image)} channels but {others} has {channels}; save them alike")
-    return image
-
-
-def alike(loaded: dict[Path, Loaded]) -> tuple[dict[Path, Tensor], str]:
-    """A set's images and its number type, once all of them agree with the majority in depth and channels."""
-    dtype = Counter(dtype for _, dtype in loaded.values()).most_common(1)[0][0]
-    counts = Counter(len(image) for image, _ in loaded.values())
-    channels = counts.most_common(1)[0][0]
-    if set(counts) == {1, 3}:
-        channels = 1 if all(is_gray(image) for image, _ in loaded.values()) else 3
-    images = read_all(
-        list(loaded), lambda path: (conform(path, loaded[path], channels, dtype, "most of its set"), dtype)
-    )
-    return {path: image for path, (image, _) in images.items()}, dtype.name
-
-
-def read_whole(path: Path, like: Images) -> list[Images]:
-    """A file or folder, uncropped, at the scale of `like` and with its kind of pixels. One group for each shape."""
-    if not path.exists():
-        raise UserError(f"{path} does not exist.")
-    files = find_images(path) if path.is_dir() else {path.name: path}
-    _, channels, size, _ = like.pixels.shape
-
-    def prepare(file: Path) -> Loaded:
-        image, dtype = load(file, like.bands)
-        if max(image.shape[1:]) > MAX_ASPECT * min(image.shape[1:]):
-            raise UserError(f"{file}: one side is over {MAX_ASPECT} times the other; cut it into pieces")
-        image = conform(file, (image, dtype), channels, like.file_dtype or like.dtype, "the run's source")
-        return rounded(resize(image, size), like.dtype), dtype
-
-    loaded, groups = read_all(list(files.values()), prepare), defaultdict(list)
-    for name, file in files.items():
-        groups[loaded[file][0].shape].append(name)
-    return [Images(torch.stack([loaded[files[n]][0] for n in names]), names, like.dtype) for names in groups.values()]
 
 
 def repeat_channels(x: Tensor, channels: int) -> Tensor:

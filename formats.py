@@ -177,7 +177,7 @@ def viewable(image: np.ndarray) -> bool:
     return image.dtype == np.uint8 and image.shape[2] in (1, 3)
 
 
-def write_image(folder: Path, name: str, image: np.ndarray) -> None:
+def write_image(folder: Path, name: str, image: np.ndarray) -> Path:
     """Losslessly, as folder/name.png (8-bit gray or RGB) or folder/name.tif (anything else)."""
     path = folder / f"{name}{'.png' if viewable(image) else '.tif'}"
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -186,7 +186,7 @@ def write_image(folder: Path, name: str, image: np.ndarray) -> None:
         if missing.any():
             pixels = np.dstack([pixels, np.uint8(255) * ~missing.any(axis=2)])  # no-data is transparent
         Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(path)
-        return
+        return path
     tags = []
     if missing.any():  # only integers come masked; their no-data takes the end of the range that is not in use
         limits = np.iinfo(image.dtype)
@@ -199,3 +199,4 @@ def write_image(folder: Path, name: str, image: np.ndarray) -> None:
         planarconfig="contig" if pixels.shape[2] > 1 else None,
         extratags=tags,
     )
+    return path

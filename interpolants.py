@@ -19,11 +19,10 @@ from collections.abc import Callable
 from math import pi
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 Schedule = Callable[[Tensor], tuple[Tensor, Tensor]]  # t -> (a coefficient, its derivative)
-Model = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # (x_t, t) -> (v, eta)
+Model = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # (x_t, t, label) -> (v, eta)
 
 T_MARGIN = 1e-3  # training times stay this far from the ends, where the slope of `sqrt` is infinite
 
@@ -82,15 +81,3 @@ def interpolate(x0: Tensor, x1: Tensor, z: Tensor, t: Tensor, gamma: Schedule) -
     x_t = a * x0 + b * x1 + g * z  # Equation 8
     velocity = a_dot * x0 + b_dot * x1 + g_dot * z  # Algorithm 1, line 19 (line 7 lacks the dot on beta)
     return x_t, velocity
-
-
-def losses(model: Model, x0: Tensor, x1: Tensor, gamma: Schedule) -> tuple[Tensor, Tensor]:
-    """The v loss and the eta loss on a batch of pairs, each as a mean over all coordinates.
-
-    eta learns +E[z | x_t], as in Algorithm 1, so the score is -eta / gamma. Section 3.3 defines eta with the
-    other sign, under which the SDE of Equation 12 would spread the samples out.
-    """
-    t, z = draw_times(x0), torch.randn_like(x0)
-    x_t, velocity = interpolate(x0, x1, z, t, gamma)
-    v, eta = model(x_t, t)
-    return F.mse_loss(v, velocity), F.mse_loss(eta, z)  # Equations 9 and 11

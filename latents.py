@@ -5,98 +5,123 @@
 The injected noises are measured against data of unit variance, which is why each latent channel is standardised.
 """
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
-import loop
+import devices
+import guidance
 import storage
 from cli import UserError
-from data import Split, repeat_channels
-from scales import Scale, denormalise, fit_scale, normalise
+from data import Images, Split, repeat_channels
+from scales import Scale, denormalise, normalise
+from tiny_vae import TinyAutoencoder
 from vae import Autoencoder
 
-PIXELS_PER_BATCH = 2**16
 LEAST_STD = 1e-3  # a channel that holds nothing but rounding errors must not be blown up to unit variance
+STATISTICS_FROM = 256  # images a side
 
 
 @dataclass(frozen=True)
 class Codec:
     scales: dict[str, Scale]  # for "source" and "target"
-    vae: Autoencoder | None = None  # None: the flow runs on pixels
-    mean: Tensor | float = 0.0  # of the latents, for each channel
-    std: Tensor | float = 1.0
-
-    @property
-    def channels(self) -> int:
-        """A flow keeps its dimension, so the side with fewer channels has them repeated."""
-        return max(len(scale.mean) for scale in self.scales.values())
+    channels: int  # a side with fewer has its own repeated
+    mean: Tensor  # of each channel of the latents
+    std: Tensor
+    vae: Autoencoder | TinyAutoencoder | None = None  # None: the flow runs on pixels
 
 
-def pixel_codec(train: Split) -> Codec:
-    return Codec({side: fit_scale(images.pixels) for side, images in train.items()})
+@dataclass(frozen=True)
+class Latents:
+    """One side's images as points of the flow's space."""
 
+    x: Tensor  # (N, C, H, W), on the GPU or mapped from the disk
+    labels: Tensor  # (N,) numbers on the CPU, as are the groups
+    groups: Tensor
 
-def batch_size(image: Tensor) -> int:
-    return max(1, PIXELS_PER_BATCH // (image.shape[-2] * image.shape[-1]))
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, indices: Tensor) -> Tensor:
+        return devices.send(self.x[devices.send(indices, self.x.device)])
 
 
 @torch.no_grad()
 def encode(codec: Codec, pixels: Tensor, side: str) -> Tensor:
-    """Images of one side, (N, C, H, W), to points of the flow's space. Both are on the CPU."""
-    latents = []
-    for batch in pixels.split(batch_size(pixels)):
-        x = repeat_channels(normalise(batch, codec.scales[side]), codec.channels)
-        if codec.vae is not None:
-            x = codec.vae.encode(x.to(codec.vae.quant_conv.weight.device))[0].cpu()  # the posterior's mean
-        latents.append((x - codec.mean) / codec.std)
-    return torch.cat(latents)
+    """A batch of one side's images, (B, C, H, W), to points of the flow's space on the device."""
+    x = normalise(pixels.to(devices.precise()), codec.scales[side]).to(devices.pick())
+    x = repeat_channels(x, codec.channels)
+    if codec.vae is not None:
+        with devices.mixed_precision():
+            x = codec.vae.encode(x).float()
+    return (x - codec.mean.to(x.device)) / codec.std.to(x.device)
 
 
 @torch.no_grad()
-def decode(codec: Codec, latents: Tensor, height: int, width: int) -> Tensor:
-    """Points of the flow's space to images in the target's units and channels."""
+def decode(codec: Codec, latents: Tensor, size: Sequence[int], side: str = "target") -> Tensor:
+    """Points of the flow's space to images of that height and width, in a side's units and channels, on the CPU."""
     if not latents.isfinite().all():
         raise UserError("the flow's output is not finite. Sample with more --steps, or train with a smaller --lr.")
-    x, target = latents.cpu() * codec.std + codec.mean, codec.scales["target"]
+    x, scale = latents * codec.std.to(latents.device) + codec.mean.to(latents.device), codec.scales[side]
     if codec.vae is not None:
-        x = codec.vae.decode(x.to(codec.vae.quant_conv.weight.device)).cpu()
-    return denormalise(x[:, : len(target.mean), :height, :width], target)
+        with devices.mixed_precision():
+            x = codec.vae.decode(x)
+    x = x.mean(dim=1, keepdim=True) if len(scale.mean) == 1 else x[:, : len(scale.mean)]  # undo the repetition
+    return denormalise(x[..., : size[0], : size[1]].to(devices.precise()), scale).cpu()
 
 
-def encode_once(codec: Codec, train: Split) -> list[Tensor]:
-    """The training sources and targets as latents. All runs on the same images and autoencoder share the work."""
-    raw = replace(codec, mean=0.0, std=1.0)
-
-    def compute() -> list[Tensor]:
-        return [encode(raw, train[side].pixels, side) for side in ("source", "target")]
-
-    if codec.vae is None:
-        return compute()
-    key = storage.digest(to_plain(raw), codec.vae.state_dict(), train["source"].pixels, train["target"].pixels)
-    return [(x - codec.mean) / codec.std for x in storage.cached("latents", key, compute)]
-
-
-def with_autoencoder(codec: Codec, vae: Autoencoder, train: Split) -> Codec:
-    """Add the autoencoder, and the statistics of its latents over both sides."""
-    codec = replace(codec, vae=vae)
-    std, mean = torch.std_mean(torch.cat(encode_once(codec, train)), dim=(0, 2, 3))
+def make_codec(
+    scales: dict[str, Scale], channels: int, vae: Autoencoder | TinyAutoencoder | None, train: Split
+) -> Codec:
+    """With an autoencoder, measure its latents over both sides."""
+    codec = Codec(scales, channels, torch.tensor(0.0), torch.tensor(1.0), vae)
+    if vae is None:
+        return codec
+    some = {side: x.spread(STATISTICS_FROM).batches(devices.batch_size(x.shape)) for side, x in train.items()}
+    x = torch.cat([encode(codec, batch.pixels(), side).cpu() for side, batches in some.items() for batch in batches])
+    std, mean = torch.std_mean(x, dim=(0, 2, 3))
     return replace(codec, mean=mean[:, None, None], std=std[:, None, None].clamp(min=LEAST_STD))
 
 
+def encode_all(codec: Codec, sets: Split) -> Tensor:
+    """The sets one after the other. All runs on the same images and autoencoder share the work."""
+    batches = ((side, batch) for side, x in sets.items() for batch in x.batches(devices.batch_size(x.shape)))
+    count, (side, images) = sum(map(len, sets.values())), next(iter(sets.items()))
+
+    def encoded() -> Any:
+        with tqdm(desc="encoding", total=count, unit="image", delay=2, mininterval=1, leave=False) as bar:
+            for side, batch in batches:
+                yield encode(codec, batch.pixels(), side)
+                bar.update(len(batch))
+
+    weights = codec.vae.state_dict() if codec.vae else None
+    key = storage.digest(to_plain(codec), weights, {side: images.fingerprint() for side, images in sets.items()})
+    shape = (count, *encode(codec, images.first(1).pixels(), side).shape[1:])
+    return devices.resident(storage.cached_array("latents", key, shape, encoded()))
+
+
+def encode_once(codec: Codec, split: Split, classes: Sequence[str]) -> tuple[Latents, Latents]:
+    """The sources and the targets."""
+    sources, targets = split["source"], split["target"]
+    x0, x1 = encode_all(codec, {"source": sources, "target": targets}).split([len(sources), len(targets)])
+    number = {group: i for i, group in enumerate(sorted({"", *sources.groups.values(), *targets.groups.values()}))}
+
+    def describe(x: Tensor, images: Images) -> Latents:
+        groups = torch.tensor([number[images.groups.get(name, "")] for name in images.names])
+        return Latents(x, guidance.numbers(images, classes), groups)
+
+    return describe(x0, sources), describe(x1, targets)
+
+
 def to_plain(codec: Codec) -> dict[str, Any]:
-    return {"scales": {side: asdict(s) for side, s in codec.scales.items()}, "mean": codec.mean, "std": codec.std}
+    scales = {side: asdict(scale) for side, scale in codec.scales.items()}
+    return {"scales": scales, "channels": codec.channels, "mean": codec.mean, "std": codec.std}
 
 
-def from_plain(plain: dict[str, Any], autoencoder: dict[str, Any] | None, device: torch.device) -> Codec:
+def from_plain(plain: dict[str, Any], vae: Autoencoder | TinyAutoencoder | None) -> Codec:
     scales = {side: Scale(**scale) for side, scale in plain["scales"].items()}
-    return Codec(scales, build_autoencoder(autoencoder, device) if autoencoder else None, plain["mean"], plain["std"])
-
-
-def build_autoencoder(saved: dict[str, Any], device: torch.device) -> Autoencoder:
-    vae = Autoencoder(**saved["architecture"])
-    vae.load_state_dict(saved["weights"])
-    loop.place(vae, device)
-    return vae
+    return Codec(scales, plain["channels"], plain["mean"], plain["std"], vae)

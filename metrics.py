@@ -2,210 +2,248 @@
 
 FID and KID compare two sets of images through Inception's features; lower is closer. MSE and `matched` compare
 each output with its source. No score means much alone, so each stands beside the score of doing nothing, that
-is, of handing in the sources unchanged.
+is, of handing in the sources unchanged. Where the right answers are known, PSNR, SSIM and LPIPS compare with them.
 
     python metrics.py DIR                             a folder that sample.py wrote
     python metrics.py --generated G --target T [--source S]
 """
 
-import argparse
 import json
-from collections import Counter
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from tqdm import tqdm
 
 import cli
 import data
+import devices
 import storage
+import survey
 import weights
 from cli import UserError, note
 from data import Images
 from features import Inception
-from runs import pick_device
-from scales import display_range, to_unit
+from listing import output_names
+from outputs import CLASSES, RECORD
+from perceptual import LPIPS
+from scales import to_signed
+from scores import WINDOW, fid, kid, matched, mse, psnr, ssim
 
-MATCH_LIMIT = 4096  # the assignment takes cubic time, so a larger set is judged on a seeded sample of this size
-BLOCK = 1024  # rows of a kernel matrix in memory at once
+# The assignment takes cubic time and holds its images, so a larger set is judged on a seeded sample.
+MATCH_IMAGES, MATCH_VALUES = 4096, 2**28
+KINDS = ("generated", "target", "source", "truth")
 
-
-def fid(x: Tensor, y: Tensor) -> float:
-    """The Frechet distance between Gaussians fitted to the features x (n, d) and y (m, d).
-
-    |mean_x - mean_y|^2 + tr(Cx) + tr(Cy) - 2 tr((Cx Cy)^1/2). With Cx = A'A and Cy = B'B, the last trace is the
-    sum of the singular values of AB'. That needs no matrix square root, and stays exact when n < d.
-    """
-
-    def root(features: Tensor) -> Tensor:  # (min(n, d), d), so that the cost is linear in n
-        return torch.linalg.qr((features - features.mean(0)) / (len(features) - 1) ** 0.5, mode="r").R
-
-    x, y = x.double(), y.double()
-    a, b = root(x), root(y)
-    spread = a.square().sum() + b.square().sum() - 2 * torch.linalg.svdvals(a @ b.T).sum()
-    return max(0.0, float((x.mean(0) - y.mean(0)).square().sum() + spread))
+Scores = dict[str, Any]
+Sets = dict[str, Images]  # by kind
 
 
-def kid(x: Tensor, y: Tensor) -> float:
-    """The unbiased squared MMD under the kernel (x.y / d + 1)^3. Unlike FID, it does not drift with n."""
-    x, y = x.double(), y.double()
-    (n, d), m = x.shape, len(y)
-
-    def total(a: Tensor, b: Tensor) -> float:
-        return sum(float(((rows @ b.T / d + 1) ** 3).sum()) for rows in a.split(BLOCK))
-
-    def within(a: Tensor) -> float:
-        return total(a, a) - float(((a.square().sum(1) / d + 1) ** 3).sum())  # no image is paired with itself
-
-    return within(x) / (n * (n - 1)) + within(y) / (m * (m - 1)) - 2 * total(x, y) / (n * m)
-
-
-def mse(x: Tensor, y: Tensor) -> float:
-    return float((x - y).square().mean())
-
-
-def matched(source: Tensor, generated: Tensor) -> float:
-    """The share of outputs that the cheapest one-to-one assignment gives back to their own source (footnote 4)."""
-    chosen = torch.randperm(len(source), generator=torch.Generator().manual_seed(0))[:MATCH_LIMIT]
-    # Shuffling one side keeps ties, as among identical outputs, from being settled in the right answer's favour.
-    order = torch.randperm(len(chosen), generator=torch.Generator().manual_seed(1))
-    cost = torch.cdist(source[chosen].flatten(1).double(), generated[chosen[order]].flatten(1).double())
-    rows, columns = linear_sum_assignment(cost.numpy())
-    return float((order.numpy()[columns] == rows).mean())
-
-
-def to_signed(images: Images, like: Images) -> Tensor:
-    """Pixels in [-1, 1], on the brightness scale of `like` and with at least its channels."""
-    x = 2 * to_unit(images.pixels, display_range(like.pixels, like.dtype)) - 1
-    return data.repeat_channels(x, max(x.shape[1], like.pixels.shape[1]))
-
-
-def feature_extractor(inception: str) -> Callable[[Tensor], Tensor]:
+def feature_extractor(inception: str) -> Callable[[Images], Tensor]:
     """A function from images in [-1, 1] to features, which remembers the sets that it has seen."""
-    network, device = Inception(standard=inception == "standard"), pick_device()
+    network, device = Inception(standard=inception == "standard"), devices.pick()
     network.load_state_dict(weights.inception(inception))
-    network.eval().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     identity = storage.digest(network.state_dict())
+    devices.place(network.eval())
 
     @torch.no_grad()
-    def compute(x: Tensor) -> Tensor:
-        batches = tqdm(x.split(4 if device.type == "cpu" else 64), "Inception", unit="batch", leave=False)
-        return torch.cat([network(data.repeat_channels(batch, 3).to(device)).cpu() for batch in batches])
+    def compute(images: Images) -> Tensor:
+        features, size = torch.empty(len(images), 2048), 4 if device.type == "cpu" else 64
+        batches = zip(features.split(size), images.batches(size), strict=True)
+        for rows, batch in tqdm(batches, "Inception", math.ceil(len(images) / size), leave=False, unit="batch"):
+            rows.copy_(network(data.repeat_channels(batch.pixels(), 3).to(device)))
+        return features
 
-    return lambda x: storage.cached("features", storage.digest(x, identity), lambda: compute(x))
+    def features(images: Images) -> Tensor:
+        content = [storage.digest(batch.pixels()) for batch in images.batches()]
+        return storage.cached("features", storage.digest(content, identity), lambda: compute(images))
+
+    return features
 
 
-def read_set(folder: Path) -> Images:
-    """A folder's images as they are. Nothing is resized: a resampled set differs from a sharp one by that alone."""
-    files = data.find_images(folder)
-    if len(files) < 2:
-        raise UserError(f"{folder} has one image, and a distribution needs at least two.")
-    loaded = data.read_all(list(files.values()), data.load)
-    sizes = Counter(f"{image.shape[2]} x {image.shape[1]}" for image, _ in loaded.values())
-    if len(sizes) > 1:
-        first, second, *_ = sizes
-        raise UserError(f"{folder} mixes sizes, such as {first} and {second}. Score a split that sample.py prepared.")
-    pixels, dtype = data.alike(loaded)
-    return Images(torch.stack(list(pixels.values())), list(files), dtype)
+def signed(images: Images, like: Images) -> Images:
+    """The same images in [-1, 1], on the brightness scale of `like`."""
+    black_white = like.black_white
+    return replace(images, read=lambda name: to_signed(images.read(name), black_white))
 
 
 def describe(images: Images) -> str:
-    _, channels, height, width = images.pixels.shape
+    channels, height, width = images.shape
     return f"{width} x {height} px, {channels} x {data.depth(images.dtype)}"
 
 
 def same_units(images: Images, target: Images) -> bool:
     """The number type does not tell decibels from reflectances, or 12 bits from 16. The ranges of the values do."""
-    lows, highs = zip(*(display_range(x.pixels, x.dtype) for x in (images, target)), strict=True)
+    lows, highs = zip(images.black_white, target.black_white, strict=True)
     overlap = (min(highs) - max(lows)) / (max(highs) - min(lows))
     return data.depth(images.dtype) == data.depth(target.dtype) and overlap > 0.1
 
 
-def on_one_scale(sets: dict[str, Images]) -> dict[str, Tensor]:
+def on_one_scale(sets: Sets) -> Sets:
     """All the sets in [-1, 1]. Only the source may be another kind of image than the target, as radar is to optical."""
     target, scaled = sets["target"], {}
     for kind, images in sets.items():
         difference = f"the {kind} images are {describe(images)} but the targets are {describe(target)}"
-        other_size = images.pixels.shape[2:] != target.pixels.shape[2:]
+        other_size = images.shape[1:] != target.shape[1:]
         if other_size or (kind != "source" and describe(images) != describe(target)):
             raise UserError(f"{difference}. Prepare them alike, as sample.py does without --input.")
         if same_units(images, target):
-            scaled[kind] = to_signed(images, target)
+            scaled[kind] = signed(images, target)
         elif kind == "source":
             note("Note: the sources are in other units than the targets, so each set has its own brightness scale.")
-            scaled[kind] = to_signed(images, images)
+            scaled[kind] = signed(images, images)
         else:
             raise UserError(
-                f"the values of the {kind} images, {float(images.pixels.nanmean()):g} on average, hardly overlap the "
-                f"targets', {float(target.pixels.nanmean()):g}. Save both in the same units and depth."
+                f"the values of the {kind} images, {float(images.summary.nanmean()):g} on average, hardly overlap the "
+                f"targets', {float(target.summary.nanmean()):g}. Save both in the same units and depth."
             )
     return scaled
 
 
 def partners(generated: Images, others: Images, kind: str) -> Images:
     """The image that goes with each generated one, by name."""
-    index = {name: i for i, name in enumerate(data.output_names(others.names))}
+    index = {name: i for i, name in enumerate(output_names(others.names))}
     wanted = [name.rpartition(".")[0] for name in generated.names]
     if missing := [name for name in wanted if name not in index]:
         raise UserError(f"{len(missing)} generated images have no {kind} image of the same name, such as {missing[0]}.")
     return others.take([index[name] for name in wanted])
 
 
-def score(folders: dict[str, Path], inception: str) -> dict[str, Any]:
-    sets = {kind: read_set(folder) for kind, folder in folders.items()}
+def read_sets(folders: dict[str, Path]) -> Sets:
+    sets = {kind: survey.as_they_are(folder) for kind, folder in folders.items()}
+    for kind, images in sets.items():
+        if len(images) < 2:
+            raise UserError(f"{folders[kind]} has one image, and a distribution needs at least two.")
     sets |= {kind: partners(sets["generated"], sets[kind], kind) for kind in ("source", "truth") if kind in sets}
-    target = sets["target"]
-    x = on_one_scale(sets)
-    if target.dtype != "uint8" or target.pixels.shape[1] > 3:
-        black, white = display_range(target.pixels, target.dtype)
+    target, scaled = sets["target"], on_one_scale(sets)
+    if target.dtype != "uint8" or target.shape[0] > 3:
+        black, white = target.black_white
         note(
             f"Note: values from {black:g} to {white:g} are scored as black to white. Inception sees 3 channels at most."
         )
+    return scaled
 
-    features = feature_extractor(inception)
-    ours, real = features(x["generated"]), features(x["target"])
-    scores = {"fid": fid(ours, real), "kid": kid(ours, real), "n_generated": len(ours), "n_target": len(real)}
-    if "source" in x:
-        nothing, channels = features(x["source"]), max(x["source"].shape[1], x["generated"].shape[1])
-        pair = [data.repeat_channels(x[kind], channels) for kind in ("source", "generated")]
-        scores |= {"fid_source": fid(nothing, real), "kid_source": kid(nothing, real)}
-        scores |= {"mse": mse(*pair), "matched": matched(*pair)}
-    if "source" in x and "truth" in x:
-        scores |= {"mse_truth": mse(x["generated"], x["truth"]), "mse_truth_source": mse(x["source"], x["truth"])}
+
+def side_by_side(a: Images, b: Images) -> list[Tensor]:
+    return [data.repeat_channels(images.pixels(), max(a.shape[0], b.shape[0])) for images in (a, b)]
+
+
+def mean_over_pairs(score: Callable[[Tensor, Tensor], Tensor], a: Images, b: Images) -> float:
+    size = devices.batch_size(a.shape) // 4 + 1
+    pairs = zip(a.batches(size), b.batches(size), strict=True)
+    return sum(float(score(*side_by_side(*pair)).sum()) for pair in pairs) / len(a)
+
+
+def correspondence(source: Images, generated: Images) -> Scores:
+    count = min(MATCH_IMAGES, max(2, MATCH_VALUES // max(math.prod(source.shape), math.prod(generated.shape))))
+    chosen = torch.randperm(len(source), generator=torch.Generator().manual_seed(0))[:count].tolist()
+    share = matched(*side_by_side(source.take(chosen), generated.take(chosen)))
+    return {"mse": mean_over_pairs(mse, source, generated), "matched": share, "n_matched": len(chosen)}
+
+
+def lpips_function() -> Callable[[Tensor, Tensor], Tensor] | None:
+    network = LPIPS()
+    try:
+        network.load_state_dict(weights.lpips())
+    except UserError as error:
+        note(f"LPIPS is left out: {error}")
+        return None
+    devices.place(network)
+    return lambda *pair: network(*(data.repeat_channels(x, 3).to(devices.pick()) for x in pair))
+
+
+def against_truth(sets: Sets) -> Scores:
+    """Where each source has a true counterpart. SSIM and LPIPS need images larger than their windows."""
+    side = min(sets["truth"].shape[1:])
+    lpips = lpips_function() if side >= 16 else None
+    functions = {"mse_truth": mse, "psnr": psnr, "ssim": ssim if side >= WINDOW else None, "lpips": lpips}
+    return {
+        name + ending: mean_over_pairs(function, sets[kind], sets["truth"])
+        for name, function in functions.items()
+        for kind, ending in [("generated", ""), ("source", "_source")]
+        if function and kind in sets
+    }
+
+
+def distances(features: dict[str, Tensor]) -> Scores:
+    ours, real = features["generated"], features["target"]
+    scores: Scores = {"n_generated": len(ours), "n_target": len(real)}
+    if min(len(ours), len(real)) >= 2:
+        scores |= {"fid": fid(ours, real), "kid": kid(ours, real)}
+        if "source" in features:
+            scores |= {"fid_source": fid(features["source"], real), "kid_source": kid(features["source"], real)}
+    return scores
+
+
+def per_class(features: dict[str, Tensor], sets: Sets, classes: dict[str, dict[str, str]]) -> dict[str, Scores]:
+    """Each class's outputs, and the sources that they came from, against that class's targets."""
+    labels = {kind: [classes[kind].get(name) for name in sets[kind].names] for kind in ("generated", "target")}
+    labels["source"] = labels["generated"]
+    return {
+        name: distances({kind: x[torch.tensor([own == name for own in labels[kind]])] for kind, x in features.items()})
+        for name in sorted(set(classes["target"].values()))
+    }
+
+
+def score(folders: dict[str, Path], inception: str, classes: dict[str, dict[str, str]] | None = None) -> Scores:
+    sets, extract = read_sets(folders), feature_extractor(inception)
+    features = {kind: extract(images) for kind, images in sets.items() if kind != "truth"}
+    scores = distances(features)
+    if "source" in sets:
+        scores |= correspondence(sets["source"], sets["generated"])
+    if "truth" in sets:
+        scores |= against_truth(sets)
+    if classes and "target" in classes:
+        scores["classes"] = per_class(features, sets, classes)
     return scores | {"inception": inception, "comparable_with_published_fid": inception == "standard"}
 
 
-def table(scores: dict[str, Any]) -> str:
-    rows = [
-        ("FID", "fid", ".1f"),
-        ("KID", "kid", ".4f"),
-        ("MSE to source", "mse", ".4f"),
-        ("matched", "matched", ".2f"),
-    ]
+ROWS = {
+    "fid": ("FID", ".1f"), "kid": ("KID", ".4f"), "mse": ("MSE to source", ".4f"), "matched": ("matched", ".2f"),
+    "mse_truth": ("MSE to truth", ".4f"), "psnr": ("PSNR", ".2f"), "ssim": ("SSIM", ".3f"), "lpips": ("LPIPS", ".3f"),
+}  # fmt: skip
+
+
+def table(scores: Scores) -> str:
+    def row(label: str, values: Scores, key: str) -> str:
+        style = ROWS[key][1]
+        nothing = format(values[f"{key}_source"], style) if f"{key}_source" in values else "needs --source"
+        return f"{label:14}{values[key]:>10{style}}{nothing:>15}"
+
+    def counts(values: Scores) -> str:
+        return f"{values['n_generated']} generated and {values['n_target']} target images"
+
     values = scores | {"mse_source": 0, "matched_source": 1}  # by definition
     lines = [f"{'':14}{'generated':>10}{'doing nothing':>15}"]
-    for label, key, style in [*rows, ("MSE to truth", "mse_truth", ".4f")]:
-        if key in values:
-            nothing = format(values[f"{key}_source"], style) if f"{key}_source" in values else "needs --source"
-            lines.append(f"{label:14}{values[key]:>10{style}}{nothing:>15}")
-    lines.append(
-        f"{scores['n_generated']} generated and {scores['n_target']} target images. Compare FIDs at equal counts."
-    )
+    lines += [row(label, values, key) for key, (label, _) in ROWS.items() if key in values]
+    for name, own in scores.get("classes", {}).items():
+        lines.append(
+            f"{row('class FID', own, 'fid') if 'fid' in own else 'too few for an FID':39}   {name}: {counts(own)}"
+        )
+    lines.append(f"{counts(scores)}. Compare FIDs at equal counts.")
+    if scores.get("n_matched", math.inf) < scores["n_generated"]:
+        lines.append(f"Matching is past its limit, and used a seeded sample of {scores['n_matched']} images.")
     return "\n".join(lines)
 
 
-def folders_of(args: argparse.Namespace) -> dict[str, Path]:
-    kinds = ("generated", "target", "source", "truth")
-    folders = {kind: args.dir / kind for kind in kinds if args.dir and (args.dir / kind).is_dir()}
-    folders |= {kind: folder for kind in kinds if (folder := getattr(args, kind, None))}
+def read_record(folder: Path | None, name: str) -> dict[str, Any]:
+    try:
+        return json.loads((folder / name).read_bytes()) if folder and (folder / name).exists() else {}
+    except ValueError as error:
+        raise UserError(f"{name} in {folder} is damaged: {error}") from None
+
+
+def folders_of(output: Path | None, given: dict[str, Path]) -> dict[str, Path]:
+    folders = {kind: output / kind for kind in KINDS if output and (output / kind).is_dir()}
+    if "target" in folders and read_record(output, RECORD).get("paired"):
+        folders["truth"] = folders["target"]
     for kind in ("generated", "target"):
-        if kind not in folders:
+        if kind not in folders | given:
             raise UserError(f"no {kind} images. Give a folder in which sample.py wrote a split, or --{kind} FOLDER.")
-    return folders
+    return folders | given
 
 
 def main(argv: Sequence[str]) -> None:
@@ -214,12 +252,15 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--generated", type=Path, help="a folder of outputs")
     parser.add_argument("--target", type=Path, help="a folder of real target images")
     parser.add_argument("--source", type=Path, help="the inputs, under the same names as the outputs")
+    parser.add_argument("--truth", type=Path, help="the right answers, under those names too")
     parser.add_argument(
         "--inception", choices=["standard", "torchvision"], default="standard", help="default: standard"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.parse_args(argv)
-    scores = score(folders_of(args), args.inception)
+    given = {kind: folder for kind in KINDS if (folder := getattr(args, kind))}
+    classes = None if args.generated or args.target else read_record(args.dir, CLASSES)
+    scores = score(folders_of(args.dir, given), args.inception, classes)
     print(json.dumps(scores) if args.json else table(scores))
     if args.inception == "torchvision":
         (note if args.json else print)("With torchvision's Inception weights: not comparable with published FID.")

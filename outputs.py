@@ -2,6 +2,7 @@
 
     generated/   source/   target/   truth/     lossless images; source, generated and truth share their names
     previews/                                   8-bit PNGs of the images that a viewer could not show
+    classes.json                                the class of each generated and target file, if there are classes
     grid.png   sampling.json
 
 It only ever shows one call's work. An earlier call's files move to earlier/1, earlier/2 and so on.
@@ -9,22 +10,25 @@ It only ever shows one call's work. An earlier call's files move to earlier/1, e
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from torch import Tensor
+from tqdm import tqdm
 
-from cli import UserError, note
-from data import Images, output_names, to_array
+from cli import UserError, command, note
+from data import Images, Split, to_array
 from formats import viewable, write_image
-from pictures import to_rgb
-from scales import display_range
+from listing import output_names
+from pictures import COLUMNS, draw_grid, to_rgb
 
-RECORD, STAGING, EARLIER = "sampling.json", ".unfinished", "earlier"
-ENTRIES = ["generated", "source", "target", "truth", "previews", "grid.png", RECORD]
+RECORD, CLASSES, STAGING, EARLIER = "sampling.json", "classes.json", ".unfinished", "earlier"
+ENTRIES = ["generated", "source", "target", "truth", "previews", "grid.png", CLASSES, RECORD]
 
 
 def check(out: Path, inputs: Path | None) -> None:
@@ -66,12 +70,47 @@ def move(entries: list[str], old: Path, new: Path) -> None:
             (old / entry).rename(new / entry)
 
 
-def write(folder: Path, kind: str, groups: list[Images], shown_like: Images) -> None:
-    """Save the images under folder/kind. Those that need a preview get the brightness scale of `shown_like`."""
-    black_white = display_range(shown_like.pixels, shown_like.dtype)
-    names = output_names([name for images in groups for name in images.names])
-    for name, image in zip(names, (image for images in groups for image in images.pixels), strict=True):
-        array = to_array(image, groups[0].dtype)
-        write_image(folder / kind, name, array)
-        if not viewable(array):
-            write_image(folder / "previews" / kind, name, to_rgb(image[None], black_white)[0])
+def write_all(
+    out: Path, record: dict[str, Any], sources: list[Images], generated: Iterable[Images], split: Split
+) -> None:
+    """Save the translations of `sources` as they come. If those are a split's, save the split beside them."""
+    names, targets = [name for images in sources for name in images.names], split["target"]
+    with fresh(out, record | {"paired": targets.paired}) as folder:
+        with tqdm(desc="translating", total=len(names), unit="image") as bar:
+            files, shown = write(folder, "generated", names, generated, targets, bar.update)
+        classes = {"generated": {files[n]: x.labels[n] for x in sources for n in x.names if n in x.labels}}
+        if record["split"]:
+            for kind, images in split.items():
+                like = images if kind == "source" else targets
+                files, _ = write(folder, kind, images.names, images.batches(), like)
+                if kind == "target" and classes["generated"]:
+                    classes[kind] = {files[name]: images.labels[name] for name in images.names}
+            title = f"{record['split']} split: {record['solver']}, {record['steps']} steps"
+            draw_grid(folder / "grid.png", split | {"source": sources[0], "generated": shown}, title)
+        if classes["generated"]:
+            (folder / CLASSES).write_text(json.dumps(classes, indent=1) + "\n")
+    print(f"Images:  {out / 'generated'}")
+    if record["split"]:
+        print(f"Picture: {out / 'grid.png'}\nNext:    {command('metrics', out)}")
+
+
+def write(
+    folder: Path,
+    kind: str,
+    names: list[str],
+    batches: Iterable[Images],
+    like: Images,
+    done: Callable[[int], object] = int,
+) -> tuple[dict[str, str], Images]:
+    """Save the images under folder/kind, with previews as bright as `like`'s. Returns their files and the first few."""
+    stems, files, kept = dict(zip(names, output_names(names), strict=True)), {}, dict[str, Tensor]()
+    for batch in batches:
+        for name, image in zip(batch.names, batch.pixels(), strict=True):
+            array = to_array(image, batch.dtype)
+            files[name] = write_image(folder / kind, stems[name], array).relative_to(folder / kind).as_posix()
+            if not viewable(array):
+                write_image(folder / "previews" / kind, stems[name], to_rgb(image[None], like.black_white)[0])
+            if len(kept) < COLUMNS:
+                kept[name] = image
+        done(len(batch))
+    return files, replace(like, read=kept.__getitem__, names=list(kept))

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 import storage
 from data import Images, repeat_channels
-from scales import display_range, to_unit
+from scales import to_unit
 
 COLUMNS = 8
 ROWS = {"source": "source", "generated": "generated", "truth": "true\ncounterpart", "target": "real target\n(unpaired)"}
@@ -35,16 +35,22 @@ def draw_grid(path: Path, rows: dict[str, Images], title: str) -> None:
     figure.suptitle(title, y=0.985, fontsize=10, parse_math=False)
     for kind, axes in zip(kinds, figure.subplots(len(kinds), COLUMNS, squeeze=False), strict=True):
         reference = rows["source" if kind == "source" else "target"]
-        images = to_rgb(rows[kind].pixels[:COLUMNS], display_range(reference.pixels, reference.dtype))
-        for ax, image in zip(axes, images, strict=False):
+        unpaired = kind == "target" and not reference.paired  # then a few of each class, and not the first class alone
+        shown = rows[kind].spread(COLUMNS) if unpaired else rows[kind].first(COLUMNS)
+        labels = {"generated": rows["source"].labels, "target": reference.labels}.get(kind, {})
+        for ax, name, image in zip(axes, shown.names, to_rgb(shown.pixels(), reference.black_white), strict=False):
             ax.imshow(image, interpolation="nearest")
+            ax.text(
+                0.03, 0.03, labels.get(name, "")[:18], color="white", size=7, transform=ax.transAxes, parse_math=False
+            )
         for ax in axes:
             ax.set_axis_off()
-        axes[0].text(-0.06, 0.5, ROWS[kind], ha="right", va="center", transform=axes[0].transAxes)
+        heading = ROWS["truth" if kind == "target" and reference.paired else kind]
+        axes[0].text(-0.06, 0.5, heading, ha="right", va="center", transform=axes[0].transAxes)
     save(figure, path)
 
 
-def draw_losses(path: Path, training: list[list[float]], held_out: dict[int, list[float]], stage_one: int) -> None:
+def draw_losses(path: Path, training: np.ndarray, held_out: dict[int, list[float]], stage_one: int) -> None:
     """The (v, eta) losses: `training` at every step, shown as means between the steps that `held_out` has."""
     step = list(held_out)
     means = np.array([np.mean(training[a:b], axis=0) for a, b in pairwise([0, *step])])

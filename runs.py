@@ -2,7 +2,7 @@
 
 checkpoint.pt    the options, the normalisation, the weights, their average, the optimiser and the losses
 autoencoder.pt   the run's own copy of its autoencoder, unless it works in pixels
-held_out.pt      the validation and test images, as prepared
+held_out.npz     the validation and test images, as prepared
 options.json, samples.png, loss.png    for people to read
 """
 
@@ -13,24 +13,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from filelock import FileLock, Timeout
 
 import storage
 from cli import UserError
 
 FORMAT = 1
-CHECKPOINT, AUTOENCODER, HELD_OUT = "checkpoint.pt", "autoencoder.pt", "held_out.pt"
+CHECKPOINT, AUTOENCODER, HELD_OUT = "checkpoint.pt", "autoencoder.pt", "held_out.npz"
 OPTIONS, PICTURE, LOSS_PLOT, LOCK = "options.json", "samples.png", "loss.png", ".training.lock"
-FREE_OPTIONS = {"data", "out", "steps", "epochs", "save_every"}  # these may change between two calls on one run
+FREE_OPTIONS = {"data", "root", "out", "steps", "epochs", "save_every", "accumulate"}  # may change when resuming
 
 Plain = dict[str, Any]  # tensors, numbers, text, and lists and dictionaries of them
-
-
-def pick_device() -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device("cuda")
-    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
 def differences(options: Plain, others: Plain) -> list[str]:
@@ -40,7 +33,7 @@ def differences(options: Plain, others: Plain) -> list[str]:
 def default_folder(options: Plain, defaults: Plain, inputs: str) -> Path:
     """Such as runs/cells-size32-two_stage0.2-3fa9c1. The ending tells apart whatever the rest does not show."""
     changed = {name: options[name] for name in differences(options, defaults)}
-    words = [Path(options["data"]).resolve().name, *(f"{name}{value}" for name, value in changed.items())]
+    words = [Path(options["data"]).name, *(f"{name}{value}" for name, value in changed.items())]
     name = "-".join(re.sub(r"[^\w.]+", "_", word).strip("_")[:24] for word in words)[:120]
     folder = Path("runs", f"{name}-{storage.digest(changed, inputs)[:6]}")
     if (folder / CHECKPOINT).exists() and not can_end_at(load_checkpoint(folder), options["steps"]):
@@ -112,13 +105,5 @@ def save_autoencoder(folder: Path, autoencoder: Plain) -> None:
     storage.save(folder / AUTOENCODER, autoencoder)
 
 
-def save_held_out(folder: Path, held_out: Plain) -> None:
-    storage.save(folder / HELD_OUT, held_out)
-
-
 def load_autoencoder(folder: Path, options: Plain) -> Plain | None:
     return None if options["vae"] == "none" else storage.load(folder / AUTOENCODER)
-
-
-def load_held_out(folder: Path) -> Plain:
-    return storage.load(folder / HELD_OUT)

@@ -8,29 +8,34 @@ Encode the source, add the noise that training added to it, follow the learned f
 
 import argparse
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
+import autoencoders
 import cli
 import data
+import devices
+import guidance
+import held_out
 import latents
-import loop
 import outputs
-import pictures
 import runs
 import solvers
+import survey
 from cli import UserError, note
-from config import COUNT, number
+from config import AMOUNT, COUNT, number
 from data import Images, Split
 from interpolants import Schedule, make_gamma, perturb_source
 from latents import Codec
 from storage import seed_from
 from unet import UNet
+
+Move = Callable[[Tensor, Tensor, solvers.Noise], Tensor]  # (x0, label, noise) -> x1, in the flow's space
 
 
 @dataclass(frozen=True)
@@ -41,12 +46,9 @@ class Flow:
     codec: Codec
     gamma: Schedule
     source_noise: float  # epsilon
+    classes: Sequence[str] = ()
     stage_one: bool = False  # so far it has only learned to start from noise
     sigma_scale: float = 1.0  # multiplies the paper's sigma_t; Equation 12 holds for any sigma
-
-    @property
-    def device(self) -> torch.device:
-        return self.model.stem.weight.device
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Sampler:
     solver: str = "heun"
     steps: int = 50
     seed: int = 0
+    guidance: float = 1.0
 
     @property
     def nfe(self) -> int:
@@ -61,74 +64,91 @@ class Sampler:
 
 
 @torch.no_grad()
-def transport(flow: Flow, x0: Tensor, sampler: Sampler, noise: solvers.Noise) -> Tensor:
-    """Algorithm 2, in the flow's own space."""
+def follow(flow: Flow, sampler: Sampler, x: Tensor, label: Tensor, grid: Tensor, noise: solvers.Noise) -> Tensor:
+    """Solve the ODE or the SDE over a grid of times, and return the last state."""
 
     def velocity(x: Tensor, t: Tensor) -> Tensor:
-        return flow.model(x, t)[0]
+        return guidance.guided(flow.model, x, t, label, sampler.guidance)[0]
 
     def drift(x: Tensor, t: Tensor) -> Tensor:
-        v, eta = flow.model(x, t)
+        v, eta = guidance.guided(flow.model, x, t, label, sampler.guidance)
         return solvers.sde_drift(v, flow.sigma_scale**2 * eta, flow.gamma(t)[0], t)
 
-    x = perturb_source(x0, noise(x0), flow.source_noise, flow.stage_one)  # lines 1 to 3
-    grid = solvers.linear_grid(sampler.steps).to(x.device)
     if sampler.solver in solvers.ODE_SOLVERS:
-        states = solvers.ODE_SOLVERS[sampler.solver](velocity, x, grid)
+        states = solvers.ODE_SOLVERS[sampler.solver](velocity, x, grid.to(x.device))
     else:
-        states = solvers.SDE_SOLVERS[sampler.solver](drift, x, grid, lambda x: flow.sigma_scale * noise(x))
-    return deque(states, maxlen=1).pop()  # the last state
+        states = solvers.SDE_SOLVERS[sampler.solver](drift, x, grid.to(x.device), lambda x: flow.sigma_scale * noise(x))
+    with devices.mixed_precision():  # of the network alone: the state stays float32
+        return deque(states, maxlen=1).pop()
+
+
+def transport(flow: Flow, sampler: Sampler, x0: Tensor, label: Tensor, noise: solvers.Noise) -> Tensor:
+    """Algorithm 2, in the flow's own space."""
+    x = perturb_source(x0, noise(x0), flow.source_noise, flow.stage_one)  # lines 1 to 3
+    return follow(flow, sampler, x, label, solvers.linear_grid(sampler.steps), noise)
 
 
 def noise_for(names: Sequence[str], seed: int) -> solvers.Noise:
     """Each image draws from a generator of its own, so its result does not depend on its batch or the device."""
     generators = [torch.Generator().manual_seed(seed_from(seed, name)) for name in names]
-    return lambda x: torch.stack([torch.randn(x.shape[1:], generator=g) for g in generators]).to(x.device)
+    return lambda x: devices.send(torch.stack([torch.randn(x.shape[1:], generator=g) for g in generators]))
 
 
-def translate(flow: Flow, source: Images, dtype: str, sampler: Sampler, bar: tqdm | None = None) -> Images:
-    """From images in the source's units to images in the target's, whose number type is `dtype`."""
-    batch, generated = latents.batch_size(source.pixels), []
-    for i in range(0, len(source), batch):
-        x0 = latents.encode(flow.codec, source.pixels[i : i + batch], "source").to(flow.device)
-        x1 = transport(flow, x0, sampler, noise_for(source.names[i : i + batch], sampler.seed))
-        generated.append(latents.decode(flow.codec, x1, *source.pixels.shape[2:]))
-        if bar is not None:
-            bar.update(len(x0))
-    return Images(torch.cat(generated), source.names, dtype)
+def translate(flow: Flow, source: Images, dtype: str, sampler: Sampler, move: Move | None = None) -> Iterator[Images]:
+    """Batches in the target's units and number type. A source's label is the class to turn it into."""
+    move = move or partial(transport, flow, sampler)
+    for batch in source.batches(devices.batch_size(source.shape)):
+        x0, label = latents.encode(flow.codec, batch.pixels(), "source"), guidance.numbers(batch, flow.classes)
+        x1 = move(x0, devices.send(label), noise_for(batch.names, sampler.seed))
+        yield data.in_memory(latents.decode(flow.codec, x1, source.shape[1:]), batch.names, dtype)
+
+
+def make_flow(model: UNet, codec: Codec, checkpoint: runs.Plain, stage_one: bool = False) -> Flow:
+    options = checkpoint["options"]
+    # The paper's sigma suits a = 1. Under a smaller gamma it would shake points out of where the score was learned.
+    a = options["gamma_scale"]
+    gamma = make_gamma(options["gamma"], a)
+    return Flow(model, codec, gamma, options["source_noise"], checkpoint["classes"], stage_one, sigma_scale=min(a, 1))
 
 
 def load_flow(run: Path, checkpoint: runs.Plain) -> Flow:
-    options, device = checkpoint["options"], runs.pick_device()
-    model = UNet(**checkpoint["unet"])
+    if checkpoint["options"]["method"] != "flow":
+        raise UserError(f"{run} belongs to a baseline, whose own command samples it.")
+    if checkpoint["step"] <= checkpoint["stage_one"]:
+        raise UserError(f"{run} is still in stage 1, and has seen no source image. Run its training command again.")
+    model, autoencoder = UNet(**checkpoint["unet"]), runs.load_autoencoder(run, checkpoint["options"])
     model.load_state_dict(checkpoint["ema"])
-    loop.place(model, device)
-    codec = latents.from_plain(checkpoint["codec"], runs.load_autoencoder(run, options), device)
-    # The paper's sigma suits a = 1. Under a smaller gamma it would shake points out of where the score was learned.
-    a = options["gamma_scale"]
-    return Flow(model, codec, make_gamma(options["gamma"], a), options["source_noise"], sigma_scale=min(a, 1))
+    codec = latents.from_plain(checkpoint["codec"], autoencoders.build(autoencoder) if autoencoder else None)
+    return make_flow(devices.place(model), codec, checkpoint)
 
 
-def held_out(run: Path, name: str) -> Split:
-    return {side: Images(**images) for side, images in runs.load_held_out(run)[name].items()}
+def aim(sources: list[Images], targets: Images, classes: Sequence[str], chosen: str | None, seed: int) -> list[Images]:
+    """Give each source the class to become: the chosen one, or else one of the targets' at random."""
+    if not classes:
+        return sources
+    names = [name for images in sources for name in images.names]
+    labels = dict.fromkeys(names, chosen) if chosen else guidance.in_proportion(names, targets, seed)
+    return [replace(images, labels=labels) for images in sources]
 
 
-def without_duplicates(split: Split) -> Split:
-    unseen = {side: images.unseen() for side, images in split.items()}
-    if not all(unseen.values()):
-        raise UserError(
-            "all the held-out images of one side are training images too. Use --input or --keep-duplicates."
-        )
-    if count := len(split["source"].duplicates) + len(split["target"].duplicates):
-        note(f"Leaving out {count} images that duplicate a training image. --keep-duplicates keeps them.")
-    return unseen
+def find_class(name: str, classes: Sequence[str]) -> str:
+    for known in classes:
+        if known.casefold() == name.strip().casefold():
+            return known
+    raise UserError(f"--class {name} is not one of the run's: {', '.join(classes)}.")
+
+
+def of_class(split: Split, name: str) -> Split:
+    """Outputs of one class are compared with the targets of that class."""
+    targets = split["target"]
+    if not (names := [n for n in targets.names if targets.labels[n] == name]):
+        raise UserError(f"this split has no target of class {name}. Try the other --split, or --input.")
+    return split | {"target": replace(targets, names=names)}
 
 
 def read_inputs(path: Path, like: Images) -> list[Images]:
-    sources = data.read_whole(path, like)
-    note(f"Each image is translated whole, with its shorter side at the run's {like.pixels.shape[-1]} px.")
-    if gaps := sum(int(images.pixels.isnan().flatten(1).any(dim=1).sum()) for images in sources):
-        note(f"{gaps} of the inputs have no-data pixels. What the outputs show there is invented.")
+    sources = survey.whole(path, like)
+    note(f"Each image is translated whole, with its shorter side at the run's {like.shape[-1]} px.")
     return sources
 
 
@@ -143,41 +163,34 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--solver", choices=names, default=Sampler.solver, help="default: %(default)s")
     parser.add_argument("--steps", type=COUNT, default=Sampler.steps, help="solver steps (default: %(default)s)")
     parser.add_argument("--seed", type=number(int, 0), default=Sampler.seed, help="of the noise (default: %(default)s)")
+    parser.add_argument("--class", dest="label", metavar="NAME", help="default: all, in the targets' proportions")
+    parser.add_argument("--guidance", type=AMOUNT, default=1.0, metavar="W", help="towards the class; 1 is off")
     parser.add_argument("--keep-duplicates", action="store_true", help="keep held-out images that were trained on")
     return parser.parse_args(argv)
 
 
 def main(argv: Sequence[str]) -> None:
     args = parse(argv)
-    sampler = Sampler(args.solver, args.steps, args.seed)
+    sampler = Sampler(args.solver, args.steps, args.seed, args.guidance)
     outputs.check(args.out, args.input)
     checkpoint = runs.load_checkpoint(args.run)
     if sampler.solver in solvers.SDE_SOLVERS and checkpoint["options"]["gamma_scale"] == 0:
         raise UserError("an SDE needs the score, which a run with --gamma-scale 0 does not have. Use --solver heun.")
-    if checkpoint["step"] <= checkpoint["stage_one"]:
-        raise UserError(
-            f"{args.run} is still in stage 1, and has seen no source image. Run its training command again."
-        )
-    flow, split = load_flow(args.run, checkpoint), held_out(args.run, args.split or "test")
+    if (args.label is not None or sampler.guidance != 1) and not checkpoint["classes"]:
+        raise UserError("--class and --guidance need a run that was trained with --classes.")
+    flow, split = load_flow(args.run, checkpoint), held_out.load(args.run, args.split or "test")
+    label = None if args.label is None else find_class(args.label, flow.classes)
     if not (args.input or args.keep_duplicates):
-        split = without_duplicates(split)
+        split = held_out.without_duplicates(split)
+    if label and not args.input:
+        split = of_class(split, label)
     sources = read_inputs(args.input, split["source"]) if args.input else [split["source"]]
+    sources = aim(sources, split["target"], flow.classes, label, sampler.seed)
 
-    with tqdm(desc="translating", total=sum(map(len, sources)), unit="image") as bar:
-        generated = [translate(flow, images, split["target"].dtype, sampler, bar) for images in sources]
-
-    record = asdict(sampler) | {"nfe": sampler.nfe, "noise": flow.source_noise, "guidance": 1.0}
+    generated = (batch for images in sources for batch in translate(flow, images, split["target"].dtype, sampler))
+    record = asdict(sampler) | {"nfe": sampler.nfe, "noise": flow.source_noise, "class": label}
     record |= {"split": None if args.input else args.split or "test", "training_step": checkpoint["step"]}
-    with outputs.fresh(args.out, record) as folder:
-        outputs.write(folder, "generated", generated, split["target"])
-        if not args.input:
-            for kind, images in split.items():
-                outputs.write(folder, kind, [images], split["source" if kind == "source" else "target"])
-            title = f"{record['split']} split: {sampler.solver}, {sampler.steps} steps"
-            pictures.draw_grid(folder / "grid.png", split | {"generated": generated[0]}, title)
-    print(f"Images:  {args.out / 'generated'}")
-    if not args.input:
-        print(f"Picture: {args.out / 'grid.png'}\nNext:    {cli.command('metrics', args.out)}")
+    outputs.write_all(args.out, record, sources, generated, split)
 
 
 if __name__ == "__main__":

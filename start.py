@@ -1,52 +1,103 @@
 """Before the flow's first step: find the run's folder, then resume what is there or begin anew."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import torch
+
+import autoencoders
+import held_out
 import latents
 import monitor
+import processes
 import runs
 import tasks
-import train_vae
 import unet
+from autoencoders import Start
+from cli import UserError
 from config import Config
 from data import Dataset, Split
+from latents import Codec
+from scales import fit_scale
 from storage import digest
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    config: Config
+    checkpoint: runs.Plain
+    codec: Codec
+    dataset: Dataset
 
 
 def settle(config: Config, train: Split) -> Config:
     """Fill in the options that depend on the data."""
     targets = train["target"]
+    if config.coupling == "grouped":
+        sources, wanted = ({x.groups.get(name) for name in x.names} for x in (train["source"], targets))
+        if None in wanted:
+            raise UserError(f"--data {config.data} has no groups. Choose another --coupling.")
+        if lonely := wanted - sources:
+            raise UserError(f"the group {min(map(str, lonely))} has targets but no training source to couple them to.")
     steps = config.epochs * config.steps_per_epoch(len(targets)) if config.epochs else config.steps
-    return replace(config, size=targets.pixels.shape[-1], steps=steps)
+    return replace(config, size=targets.shape[-1], steps=steps)
 
 
 @contextmanager
-def open_run(config: Config, dataset: Dataset, vae_file: runs.Plain | None) -> Iterator[tuple[Path, runs.Plain]]:
-    """The run's folder, held for this process, and its checkpoint."""
+def open_run(config: Config, method: str = "flow") -> Iterator[Run]:
+    """The first process holds the run's folder and prepares it. The others get what it finds there."""
+    processes.check_batch(config.batch, config.accumulate)
+    with ExitStack() as held:
+        start = autoencoders.find(config.vae) if processes.rank() == 0 else None
+        dataset = tasks.load(config)
+        config, found = settle(config, dataset["train"]), None
+        if processes.rank() == 0:
+            found = held.enter_context(prepare(config, method, dataset, start))
+        folder, checkpoint, autoencoder, origins = processes.from_first(found)
+        if origins != [images.origin() for images in dataset["train"].values()]:
+            raise UserError("this machine's training images differ from the first machine's.")
+        codec = latents.from_plain(checkpoint["codec"], autoencoder and autoencoders.build(autoencoder))
+        yield Run(folder, config, checkpoint, codec, dataset)
+
+
+@contextmanager
+def prepare(
+    config: Config, method: str, dataset: Dataset, start: Start | None
+) -> Iterator[tuple[Path, runs.Plain, runs.Plain | None, list[str]]]:
     # Files count by their contents, not by their paths: they may move between two calls.
-    options = asdict(config) | ({"vae": "file"} if vae_file else {})
-    inputs = digest([(images.origin, images.names) for images in dataset["train"].values()], vae_file)
-    defaults = asdict(tasks.configure({"data": config.data}))
-    run = Path(config.out) if config.out else runs.default_folder(options, defaults, inputs)
-    with runs.claim(run, options, inputs) as checkpoint:
+    options = asdict(config) | {"method": method} | ({} if config.vae in autoencoders.NAMES else {"vae": "file"})
+    options |= {"root": config.root and str(Path(config.root).resolve())}
+    options |= {} if config.data in tasks.TASKS else {"data": str(Path(config.data).resolve())}
+    origins = [images.origin() for images in dataset["train"].values()]
+    inputs = digest(origins, start and (start.state, start.finished))
+    defaults = asdict(tasks.configure({"data": config.data})) | {"method": "flow"}
+    folder = Path(config.out) if config.out else runs.default_folder(options, defaults, inputs)
+    with runs.claim(folder, options, inputs) as checkpoint:
         stage_one = checkpoint["stage_one"] if checkpoint else int(config.two_stage * config.steps)
-        monitor.announce(config, run, stage_one)
-        if checkpoint is None:
-            checkpoint = begin(config, dataset["train"], vae_file, run)
-        runs.save_held_out(run, {n: {side: asdict(x) for side, x in dataset[n].items()} for n in ("val", "test")})
-        yield run, checkpoint | {"options": options, "inputs": inputs, "stage_one": stage_one}
+        monitor.announce(config, method, folder, stage_one)
+        checkpoint = checkpoint or begin(config, method, dataset["train"], start, folder)
+        held_out.save(folder, dataset)
+        checkpoint |= {"options": options, "inputs": inputs, "stage_one": stage_one}
+        yield folder, checkpoint, runs.load_autoencoder(folder, options), origins
 
 
-def begin(config: Config, train: Split, vae_file: runs.Plain | None, run: Path) -> runs.Plain:
+def begin(config: Config, method: str, train: Split, start: Start | None, folder: Path) -> runs.Plain:
     """Fit the normalisation and the autoencoder, and return the checkpoint of step 0."""
-    codec, device = latents.pixel_codec(train), runs.pick_device()
-    if config.vae != "none":
-        autoencoder = train_vae.obtain(config, train, codec, device, vae_file)
-        runs.save_autoencoder(run, autoencoder)
-        codec = latents.with_autoencoder(codec, latents.build_autoencoder(autoencoder, device), train)
-    _, channels, side, _ = latents.encode(codec, train["target"].pixels[:1], "target").shape
-    shape = unet.architecture(channels, side, config.width)
-    return {"codec": latents.to_plain(codec), "unet": shape, "step": 0, "losses": [], "held_out_losses": {}}
+    channels, vae = autoencoders.channels_for(start, train), None
+    fixed = {side: x.recipe.span or x.black_white for side, x in train.items()} if start and start.published else {}
+    scales = {side: fit_scale(images.summary, fixed.get(side)) for side, images in train.items()}
+    if start:
+        saved = autoencoders.obtain(start, config, train, scales)
+        runs.save_autoencoder(folder, saved)
+        vae = autoencoders.build(saved)
+    codec = latents.make_codec(scales, channels, vae, train)
+    _, channels, side, _ = latents.encode(codec, train["target"].first(1).pixels(), "target").shape
+    targets = train["target"]
+    classes = sorted({targets.labels[name] for name in targets.names}) if config.classes else []
+    labels = len(classes) if method == "flow" else max(1, len(classes)) + 1  # a generator draws sources too
+    shape = unet.architecture(channels, side, config.width) | {"classes": labels}
+    history = {"step": 0, "losses": torch.zeros(0, 2), "held_out_losses": {}}
+    return {"codec": latents.to_plain(codec), "unet": shape, "classes": classes} | history

@@ -2,10 +2,15 @@
 
 import hashlib
 import io
+import math
 import os
-from collections.abc import Callable
+import shutil
+import warnings
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 import torch
@@ -14,18 +19,25 @@ from filelock import FileLock
 from cli import UserError, note
 
 
-def write(path: Path, content: bytes | memoryview) -> None:
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write beside the file, then swap. A kill or a full disk leaves the old file as it was."""
     partial = path.with_name(path.name + ".partial")
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        partial.unlink(missing_ok=True)
         raise UserError(f"cannot write {path}: {error.strerror}. What was saved before is unharmed.") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write(path: Path, content: bytes | memoryview) -> None:
+    with replacing(path) as file:
+        file.write(content)
 
 
 def save(path: Path, value: object) -> None:
@@ -34,11 +46,11 @@ def save(path: Path, value: object) -> None:
     write(path, content.getbuffer())
 
 
-def load(path: Path) -> Any:
+def load(path: Path | zipfile.Path) -> Any:
     """Tensors and plain data only, so that opening someone else's run cannot execute their code."""
     with path.open("rb") as file:
         try:
-            return torch.load(file, map_location="cpu", weights_only=True)
+            return torch.load(cast(BinaryIO, file), map_location="cpu", weights_only=True)
         except Exception as error:  # torch reports damage through half a dozen types
             raise UserError(f"{path} is damaged, or holds more than tensors and plain data.") from error
 
@@ -82,3 +94,19 @@ def cached(kind: str, key: str, compute: Callable[[], Any]) -> Any:
         value = compute()
         save(path, value)
         return value
+
+
+def cached_array(kind: str, key: str, shape: tuple[int, ...], batches: Iterable[torch.Tensor]) -> torch.Tensor:
+    """The same for a float32 tensor that may be larger than memory: written in batches, then mapped, read-only."""
+    path, size = cache_folder(kind) / f"{key}.f32", 4 * math.prod(shape)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists() or path.stat().st_size != size:
+            if size > shutil.disk_usage(path.parent).free:
+                raise UserError(
+                    f"{path.parent} lacks {size / 1e9:.1f} GB of room. Set STOCHFLOW_CACHE to another disk."
+                )
+            with replacing(path) as file:
+                for batch in batches:
+                    file.write(batch.cpu().contiguous().numpy().data)
+    with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors, and says so
+        return torch.from_numpy(np.memmap(path, np.float32, "r", shape=shape))

@@ -1,4 +1,4 @@
-"""Fit the autoencoder on both domains' images. `train.py` does this by itself, once for each dataset.
+"""Fit our small autoencoder on both domains' images. `train.py` does this by itself, once for each dataset.
 
     loss = mean |x - decode(encode(x))|  +  KL_WEIGHT * KL(posterior || N(0, I))  +  an adversarial term
 
@@ -9,7 +9,7 @@ it. Its weight is small: after a short training, a strong critic adds more false
 `python -m experiments.references RUN` gives the autoencoder's own FID.
 """
 
-import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
+import devices
 import loop
-import storage
-from cli import UserError, note
-from config import Config
-from data import Split, repeat_channels
-from latents import Codec
-from scales import normalise
 from vae import Autoencoder
 
 BATCH, LR, CRITIC_LR, BETAS = 16, 2e-3, 1e-3, (0.5, 0.9)
@@ -33,7 +28,7 @@ ADVERSARIAL_WEIGHT = 0.02  # times the current reconstruction error, so that it 
 ADVERSARIAL_START = 0.3  # share of the steps before the critic joins
 SEED = 0  # not --seed: runs with different seeds share one autoencoder
 
-Saved = dict[str, Any]  # {"architecture": Autoencoder's arguments, "weights": its state}
+Draw = Callable[[int], Tensor]  # count -> that many normalised training images, on the device
 
 
 def architecture(channels: int, size: int, width: int | None) -> dict[str, Any]:
@@ -73,70 +68,40 @@ def kl_divergence(mean: Tensor, logvar: Tensor) -> Tensor:
     return (mean**2 + logvar.exp() - 1 - logvar).sum() / 2
 
 
-def draw(train: Split, codec: Codec, count: int) -> Tensor:
-    """A normalised batch, half of it from each side."""
-    halves = [normalise(x.pixels[torch.randint(len(x), (count // 2,))], codec.scales[s]) for s, x in train.items()]
-    return torch.cat([repeat_channels(half, codec.channels) for half in halves])
+def hinge(real: Tensor, fake: Tensor) -> Tensor:
+    """The critic's loss: it should rate real images above 1, and reconstructions below -1."""
+    return F.relu(1 - real).mean() + F.relu(1 + fake).mean()
 
 
-def fit(train: Split, codec: Codec, shape: dict[str, Any], config: Config, device: torch.device, state: Path) -> Saved:
+def reconstruct(vae: Autoencoder, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The decoding of a draw from the posterior, and the posterior's mean and log-variance."""
+    mean, logvar = vae.posterior(x)
+    copy = vae.decode(mean + (logvar / 2).exp() * torch.randn_like(mean))
+    return copy[..., : x.shape[2], : x.shape[3]], mean, logvar
+
+
+def fit(vae: Autoencoder, draw: Draw, steps: int, save_every: int, state: Path) -> None:
     """Train, or go on from the unfinished `state`."""
-    torch.manual_seed(SEED)
-    vae, critic = Autoencoder(**shape), make_critic(codec.channels, 2 * shape["width"])
-    examples = draw(train, codec, 256)
+    examples = draw(256).cpu()
     start_linear(vae, examples)
     typical_detail = float(detail(examples).abs().mean().clamp(min=1e-3))
+    critic = make_critic(examples.shape[1], 2 * vae.encoder.conv_in.out_channels)
     for network in (vae, critic):
-        loop.place(network, device)
+        devices.place(network)
     optimiser = torch.optim.Adam(vae.parameters(), betas=BETAS, fused=True)
     critic_optimiser = torch.optim.Adam(critic.parameters(), betas=BETAS, fused=True)
     parts = {"vae": vae, "critic": critic, "optimiser": optimiser, "critic_optimiser": critic_optimiser}
-    start = loop.restore(parts, storage.load(state)) if state.exists() else 0
-
-    def save(done: int) -> None:
-        storage.save(state, loop.snapshot(parts, done))
 
     def realism(x: Tensor) -> Tensor:
         return critic(detail(x) / typical_detail)
 
-    total = config.vae_steps
-    for step in loop.steps("autoencoder", start, total, SEED, config.save_every, save):
-        x = draw(train, codec, BATCH).to(device)
-        mean, logvar = vae.encode(x)
-        copy = vae.decode(mean + (logvar / 2).exp() * torch.randn_like(mean))[..., : x.shape[2], : x.shape[3]]
+    for step in loop.resumable("autoencoder", parts, state, steps, SEED, save_every):
+        x = draw(BATCH)
+        copy, mean, logvar = reconstruct(vae, x)
         error = F.l1_loss(copy, x)
         loss = error + KL_WEIGHT * kl_divergence(mean, logvar) / x.numel()
-        if step >= ADVERSARIAL_START * total:
-            hinge = F.relu(1 - realism(x)).mean() + F.relu(1 + realism(copy.detach())).mean()
-            loop.descend(critic_optimiser, hinge, CRITIC_LR, step)
+        if step >= ADVERSARIAL_START * steps:
+            loop.minimise(critic_optimiser, hinge(realism(x), realism(copy.detach())), CRITIC_LR * loop.warm_up(step))
             loss = loss - ADVERSARIAL_WEIGHT * error.detach() * realism(copy).mean()
-        loop.descend(optimiser, loss, LR * min(1, 2 * (1 - step / total)), step)  # the rate falls in the second half
-    return {"architecture": shape, "weights": {name: w.cpu() for name, w in vae.state_dict().items()}}
-
-
-def read_file(vae: str) -> Saved | None:
-    """The file that --vae names, if it names one."""
-    if vae in ("train", "none"):
-        return None
-    if not Path(vae).is_file():
-        raise UserError(f"--vae {vae} is no file. Give `train`, `none` or the autoencoder.pt of a run.")
-    saved = storage.load(Path(vae))
-    if not isinstance(saved, dict) or set(saved) != {"architecture", "weights"}:
-        raise UserError(f"--vae {vae} is not the autoencoder.pt of a run.")
-    return saved
-
-
-def obtain(config: Config, train: Split, codec: Codec, device: torch.device, given: Saved | None) -> Saved:
-    """The `given` autoencoder, or the one that an earlier run trained on these images, or a new one."""
-    if given:
-        if (channels := given["architecture"]["channels"]) != codec.channels:
-            raise UserError(f"--vae {config.vae} is for {channels} channels, and these images have {codec.channels}.")
-        return given
-    shape = architecture(codec.channels, train["target"].pixels.shape[-1], config.vae_width)
-    recipe = Path(__file__).read_text("utf-8"), Path(inspect.getfile(Autoencoder)).read_text("utf-8")  # edits count
-    key = storage.digest([images.pixels for images in train.values()], shape, config.vae_steps, recipe)
-    state = storage.cache_folder("autoencoders") / f"{key}.unfinished.pt"
-    note(f"The autoencoder is trained once for these images, and kept in {state.parent}.")
-    saved = storage.cached("autoencoders", key, lambda: fit(train, codec, shape, config, device, state))
-    state.unlink(missing_ok=True)
-    return saved
+        fall = min(1, 2 * (1 - step / steps))  # in the second half
+        loop.minimise(optimiser, loss, LR * loop.warm_up(step) * fall)

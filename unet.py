@@ -1,4 +1,4 @@
-"""One UNet for both fields: (x_t, t) -> (v, eta), each the shape of x_t (section 3.4).
+"""One UNet for both fields: (x_t, t, label) -> (v, eta), each the shape of x_t (section 3.4).
 
 The way down halves the grid at each level and so sees ever more context. The way up restores the grid, and
 takes the fine detail from the level across. Time scales and shifts the features in every block. The two
@@ -70,31 +70,34 @@ class Block(nn.Module):
 
 
 class UNet(nn.Module):
-    """`widths` gives the channels at each level, finest first. The coarsest level has attention."""
+    """`widths` gives the channels at each level, finest first. The `attention` coarsest levels have attention."""
 
-    def __init__(self, channels: int, widths: Sequence[int], blocks: int) -> None:
+    def __init__(self, channels: int, widths: Sequence[int], blocks: int, attention: int = 1, classes: int = 0) -> None:
         super().__init__()
         width, c_time = widths[0], 4 * widths[0]
-        self.time = nn.Sequential(nn.Linear(2 * CLOCKS, c_time), nn.SiLU(), nn.Linear(c_time, c_time), nn.SiLU())
+        self.time = nn.Sequential(nn.Linear(2 * CLOCKS, c_time), nn.SiLU(), nn.Linear(c_time, c_time))
+        self.label = nn.Embedding(classes + 1, c_time) if classes else None  # row 0 stands for no label
 
-        def level(c_in: int, c_out: int, attention: bool = False) -> nn.ModuleList:
-            return nn.ModuleList(Block(c_out if i else c_in, c_out, c_time, attention) for i in range(blocks))
+        def level(c_in: int, depth: int) -> nn.ModuleList:
+            c_out, attends = widths[depth], depth >= len(widths) - attention
+            return nn.ModuleList(Block(c_out if i else c_in, c_out, c_time, attends) for i in range(blocks))
 
         pairs = list(pairwise(widths))  # (fine, coarse)
         self.stem = nn.Conv2d(channels, width, 3, padding=1)
-        self.down = nn.ModuleList(level(fine, fine) for fine, _ in pairs)
+        self.down = nn.ModuleList(level(widths[depth], depth) for depth in range(len(pairs)))
         self.shrink = nn.ModuleList(nn.Conv2d(fine, coarse, 3, stride=2, padding=1) for fine, coarse in pairs)
-        self.middle = level(widths[-1], widths[-1], attention=True)
+        self.middle = level(widths[-1], len(pairs))
         self.narrow = nn.ModuleList(nn.Conv2d(coarse, fine, 1) for fine, coarse in reversed(pairs))
-        self.up = nn.ModuleList(level(2 * fine, fine) for fine, _ in reversed(pairs))
+        self.up = nn.ModuleList(level(2 * widths[depth], depth) for depth in reversed(range(len(pairs))))
         self.norm = norm(width)
         self.v_head = zeroed(nn.Conv2d(width, channels, 3, padding=1))
         self.eta_head = zeroed(nn.Conv2d(width, channels, 3, padding=1))
         self.gains = zeroed(nn.Linear(c_time, 2 * channels))
 
-    def forward(self, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
-        """x is (B, channels, H, W), of any H and W. t is (B,), or one time for the whole batch."""
+    def forward(self, x: Tensor, t: Tensor, label: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """x is (B, channels, H, W), of any H and W. t is (B,), or one time for the whole batch. label is (B,)."""
         time = self.time(sinusoids(t.expand(len(x))))
+        time = F.silu(time if self.label is None else time + self.label(label))  # a class acts just as the time does
         h, across = self.stem(x), []
         for level, shrink in zip(self.down, self.shrink, strict=True):
             h = through(level, h, time)
@@ -122,4 +125,5 @@ def architecture(channels: int, side: int, width: int | None) -> dict[str, Any]:
     levels = max(1, int(math.log2(side)) - 1)
     width = width or max(48 if side <= 32 else 128, 2 * channels)
     widths = [width * min(level + 1, 4) for level in range(levels)]
-    return {"channels": channels, "widths": widths, "blocks": 1 if side <= 32 else 2}
+    large = width >= 128
+    return {"channels": channels, "widths": widths, "blocks": 2 if large else 1, "attention": 3 if large else 1}

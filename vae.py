@@ -148,11 +148,13 @@ class Shortcut(nn.Module):
         largest = torch.linalg.eigh(blocks.T @ blocks).eigenvectors.T[-len(self.components) :]
         self.components.copy_(largest.reshape(self.components.shape))
 
+    @torch.autocast("cuda", enabled=False)  # bf16 would round a 16-bit image to 8 bits
     def encode(self, x: Tensor) -> Tensor:
         thumbnail = F.avg_pool2d(x, FACTOR)
         detail = F.conv2d(x - enlarge(thumbnail), self.components, stride=FACTOR) / FACTOR  # on the thumbnail's scale
         return torch.cat([thumbnail, detail], dim=1)
 
+    @torch.autocast("cuda", enabled=False)
     def decode(self, latent: Tensor) -> Tensor:
         thumbnail, detail = latent.tensor_split([self.components.shape[1]], dim=1)
         return enlarge(thumbnail) + F.conv_transpose2d(detail * FACTOR, self.components, stride=FACTOR)
@@ -165,6 +167,8 @@ class Autoencoder(nn.Module):
     code misses, so a short training is enough.
     """
 
+    factor = FACTOR
+
     def __init__(
         self, channels: int = 3, width: int = 128, latent: int = 3, blocks: int = 2, shortcut: bool = False
     ) -> None:
@@ -175,15 +179,18 @@ class Autoencoder(nn.Module):
         self.decoder = Decoder(channels, width, latent, blocks)
         self.shortcut = Shortcut(channels, latent) if shortcut else None
 
-    def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def posterior(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and log-variance of the latent. Sides are padded up to a multiple of four."""
         x = pad(x)
-        mean, logvar = self.quant_conv(self.encoder(x)).chunk(2, dim=1)
+        mean, logvar = self.quant_conv(self.encoder(x)).float().chunk(2, dim=1)
         if self.shortcut is not None:
             mean = mean + self.shortcut.encode(x)
         return mean, logvar.clamp(-30, 20)
 
+    def encode(self, x: Tensor) -> Tensor:
+        return self.posterior(x)[0]
+
     def decode(self, latent: Tensor) -> Tensor:
         """The image, still padded: the caller crops it to the size that went in."""
-        x = self.decoder(self.post_quant_conv(latent))
+        x = self.decoder(self.post_quant_conv(latent)).float()
         return x if self.shortcut is None else x + self.shortcut.decode(latent)

@@ -8,21 +8,22 @@ rescaled     the sources with the targets' mean and deviation in each channel: w
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import torch
+from torch import Tensor
 
 import cli
+import held_out
 import latents
 import metrics
 import runs
 import sample
 import tasks
-from config import Config
-from data import repeat_channels, rounded
+from data import Images, repeat_channels, rounded
 from scales import denormalise, normalise
+from scores import fid, mse
 
 
 def main(argv: Sequence[str]) -> None:
@@ -33,21 +34,28 @@ def main(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     checkpoint = runs.load_checkpoint(args.run)
     codec = sample.load_flow(args.run, checkpoint).codec
-    split = sample.without_duplicates(sample.held_out(args.run, args.split))
+    split = held_out.without_duplicates(held_out.load(args.run, args.split))
+    source, target = split["source"], split["target"]
+    real = tasks.load(tasks.stored_config(checkpoint["options"]))["train"]["target"]
+    real = real.spread(len(source))  # as many as sample.py makes: FID depends on that
 
-    real = tasks.load(Config(**checkpoint["options"]))["train"]["target"]
-    real = real.take(range(min(len(real), len(split["source"]))))  # as many as sample.py makes: FID depends on that
-    batches = latents.encode(codec, real.pixels, "target").split(latents.batch_size(real.pixels))
-    copies = torch.cat([latents.decode(codec, x, *real.pixels.shape[2:]) for x in batches])
-    standard = repeat_channels(normalise(split["source"].pixels, codec.scales["source"]), real.pixels.shape[1])
-    sets = {"floor": real.pixels, "autoencoder": copies, "rescaled": denormalise(standard, codec.scales["target"])}
+    def copy(name: str) -> Tensor:
+        return latents.decode(codec, latents.encode(codec, real.read(name)[None], "target"), real.shape[1:])[0]
 
-    features, target = metrics.feature_extractor(args.inception), split["target"]
-    x = {name: metrics.to_signed(replace(real, pixels=rounded(p, real.dtype)), target) for name, p in sets.items()}
-    held_out = features(metrics.to_signed(target, target))
-    scores = {name: metrics.fid(features(images), held_out) for name, images in x.items()}
+    def rescale(name: str) -> Tensor:
+        standard = repeat_channels(normalise(source.read(name)[None], codec.scales["source"]), real.shape[0])
+        return denormalise(standard, codec.scales["target"])[0]
+
+    def as_saved(read: Callable[[str], Tensor], names: list[str]) -> Images:
+        return metrics.signed(replace(real, read=lambda name: rounded(read(name), real.dtype), names=names), target)
+
+    sets = {"floor": as_saved(real.read, real.names), "autoencoder": as_saved(copy, real.names)}
+    sets["rescaled"] = as_saved(rescale, source.names)
+    features = metrics.feature_extractor(args.inception)
+    scores = {name: fid(features(x), features(metrics.signed(target, target))) for name, x in sets.items()}
     if "truth" in split:
-        scores["mse_truth_rescaled"] = metrics.mse(x["rescaled"], metrics.to_signed(split["truth"], target))
+        truth = metrics.signed(split["truth"], target)
+        scores["mse_truth_rescaled"] = metrics.mean_over_pairs(mse, sets["rescaled"], truth)
     print(json.dumps(scores | {"n": len(real), "n_target": len(target), "inception": args.inception}))
 
 

@@ -4,41 +4,72 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
-from cli import note
-from config import Config
+from cli import UserError, note
+from config import VAE_STEPS, Config
 from data import Dataset
-from storage import digest
-from tasks import folder, galaxies
+from tasks import bbbc, folder, galaxies, galaxiesml, mimic, seasonet, yosemite
 
-TASKS: dict[str, ModuleType] = {"galaxies": galaxies}  # any other --data is a folder
+TASKS: dict[str, ModuleType] = {  # any other --data is a folder
+    "galaxies": galaxies,
+    "galaxiesml": galaxiesml,
+    "bbbc": bbbc,
+    "seasonet": seasonet,
+    "yosemite": yosemite,
+    "mimic": mimic,
+}
 
 
 def configure(flags: dict[str, Any]) -> Config:
-    return Config(**TASKS.get(flags["data"], folder).PRESET | flags)
+    """Default < the task's preset < flag."""
+    preset = dict(TASKS.get(flags["data"], folder).PRESET)
+    if "steps" in flags:
+        preset.pop("epochs", None)
+    if flags.get("vae") in VAE_STEPS and flags["vae"] != preset.get("vae", "train"):
+        preset.pop("vae_steps", None)  # they were meant for another autoencoder
+    options = preset | flags
+    options["paired"] = options.get("paired", False) or options.get("coupling") == "paired"
+    options.setdefault("vae_steps", VAE_STEPS.get(options.get("vae", "train"), 0))
+    return Config(**options)
+
+
+def stored_config(options: dict[str, Any]) -> Config:
+    """The options of a checkpoint, to load its data again."""
+    return Config(**{name: value for name, value in options.items() if name != "method"})
 
 
 def load(config: Config) -> Dataset:
     dataset: Dataset = TASKS.get(config.data, folder).load(config)
-    if config.max_train is not None:  # tasks give their training images in random order
-        train = dataset["train"]
-        dataset["train"] = {side: x.take(range(min(len(x), config.max_train))) for side, x in train.items()}
     for side in ("source", "target"):
         counts = ", ".join(f"{len(split[side])} {name}" for name, split in dataset.items())
-        _, channels, size, _ = (images := dataset["train"][side]).pixels.shape
+        channels, size, _ = (images := dataset["train"][side]).shape
         note(f"{side}: {counts}; {size} px, {channels} x {images.dtype}")
+    if config.paired and not dataset["train"]["target"].paired:
+        raise UserError(f"--data {config.data} has no pairs. Choose another --coupling, and leave out --paired.")
+    check_classes(dataset, config)
     mark_duplicates(dataset)
     return dataset
 
 
+def check_classes(dataset: Dataset, config: Config) -> None:
+    trained = set(dataset["train"]["target"].labels.values())
+    if config.classes and not trained:
+        raise UserError(f"--data {config.data} has no classes. Leave out --classes.")
+    for name in ("val", "test"):
+        if unknown := set(dataset[name]["target"].labels.values()) - trained:
+            raise UserError(f"the {name} split has a class without training images: {min(unknown)}.")
+
+
 def mark_duplicates(dataset: Dataset) -> None:
     """A held-out image that was also trained on would flatter every score."""
-    trained = {digest(image) for images in dataset["train"].values() for image in images.pixels}
+    trained = {images.digests[name] for images in dataset["train"].values() for name in images.names}
     for name in ("val", "test"):
-        for side, x in dataset[name].items():
-            duplicates = tuple(n for n, image in zip(x.names, x.pixels, strict=True) if digest(image) in trained)
-            dataset[name][side] = replace(x, duplicates=duplicates)
-            if duplicates:
+        split = dataset[name]
+        found = {side: [n for n in x.names if x.digests[n] in trained] for side, x in split.items()}
+        for side, x in split.items():
+            if found[side]:
                 note(
-                    f"{len(duplicates)} of the {len(x)} {name} {side} images duplicate a training image "
-                    f"(such as {duplicates[0]}), and will be left out of scores."
+                    f"{len(found[side])} of the {len(x)} {name} {side} images duplicate a training image "
+                    f"(such as {found[side][0]}), and will be left out of scores."
                 )
+            duplicates = sorted({*found["source"], *found["target"]}) if x.paired else found[side]
+            split[side] = replace(x, duplicates=tuple(duplicates))

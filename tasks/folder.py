@@ -1,7 +1,10 @@
-"""Your own images: a folder with trainA/ (source) and trainB/ (target), and optionally testA/ and testB/."""
+"""Your own images: a folder with trainA/ (source) and trainB/ (target), and optionally testA/ and testB/.
 
-import hashlib
-from pathlib import Path
+With --classes, the subfolders of trainB/ are classes. With --coupling grouped, the next subfolders on both sides
+are groups, as in trainA/plate1/ and trainB/dose5/plate1/.
+"""
+
+from pathlib import Path, PurePosixPath
 from statistics import median_low
 from typing import Any
 
@@ -9,70 +12,75 @@ import torch
 
 from cli import UserError, note
 from config import Config
-from data import Dataset, Images, Loaded, alike, centre_square, find_images, read_all, resize, rounded
-from data import load as load_file
-from scales import valid_sample
-from storage import digest, seed_from
+from data import Dataset, Recipe
+from listing import find_images
+from survey import Entry, file_entry
+from tasks import splits
 
 PRESET: dict[str, Any] = {}  # the defaults in config.py were chosen for this task
 SIDES = {"source": "A", "target": "B"}
-HELD_OUT_SHARE, HELD_OUT_MOST = 0.1, 1024
 LARGEST_DEFAULT_SIZE = 64  # what a CPU trains in well under an hour
-
-Files = dict[str, Path]
 
 
 def load(config: Config) -> Dataset:
     root = Path(config.data)
-    files = {side: list_side(root, letter) for side, letter in SIDES.items()}
-    shapes = {side: peek(splits["train"]) for side, splits in files.items()}
+    if not root.is_dir():
+        raise UserError(f"--data {root} is neither a folder nor a task. --help lists the tasks.")
+    if config.root:
+        raise UserError("--root is for the published datasets. With a folder, --data alone says where it is.")
+    return load_folder(root, config)
+
+
+def load_folder(root: Path, config: Config) -> Dataset:
+    spellings: dict[str, str] = {}
+    given = {name: list_split(root, name, config, spellings) for name in ("train", "test")}
+    for side, letter in SIDES.items():
+        if side not in given["train"]:
+            raise UserError(f"{root} has no train{letter}/. Put the sources in trainA/ and the targets in trainB/.")
+    wanted = {"val": list(SIDES), "test": [side for side in SIDES if side not in given["test"]]}
+    listing = splits.hold_out(given["train"], dict(wanted))
+    listing["test"] |= given["test"]
+
+    shapes = {side: peek(entries) for side, entries in given["train"].items()}
     short_side = median_low([min(shape[1:]) for shape in shapes["source"] + shapes["target"]] or [0])
-    size = config.size or max(4, min(short_side, LARGEST_DEFAULT_SIZE))
+    size = max(4, min(short_side, LARGEST_DEFAULT_SIZE))
     if config.size is None and size < short_side:
         note(f"Shrinking the images from about {short_side} px to {size} px. --size changes that.")
     bands = assign_bands(config.bands, {side: found[0][0] for side, found in shapes.items() if found})
-    side_of = {path: side for side, splits in files.items() for found in splits.values() for path in found.values()}
-    cropped = []
-
-    def prepare(path: Path) -> Loaded:
-        image, dtype = load_file(path, bands.get(side_of[path]))
-        if image.shape[1] != image.shape[2]:
-            cropped.append(path)
-        return resize(centre_square(image), size), dtype
-
-    loaded = read_all(list(side_of), prepare)
-    if cropped:
-        note(f"{len(cropped)} images are not square: training and the test split use their central squares.")
-    dataset: Dataset = {"train": {}, "val": {}, "test": {}}
-    for side, splits in files.items():
-        for name, images in hold_out(stack(splits, loaded, bands.get(side)), side).items():
-            dataset[name][side] = images
-    return dataset
+    return splits.finish(listing, config, size, Recipe(bands.get("source")), Recipe(bands.get("target")))
 
 
-def list_side(root: Path, letter: str) -> dict[str, Files]:
-    if not root.is_dir():
-        raise UserError(f"--data {root} is neither a folder nor a built-in task, such as `galaxies`.")
-    splits = {}
-    for split in ("train", "test"):
-        matches = [path for path in root.iterdir() if path.name.lower() == (split + letter).lower()]
-        if len(matches) > 1:
-            raise UserError(f"{root} has both {matches[0].name} and {matches[1].name}. Keep one.")
-        if matches:
-            splits[split] = find_images(matches[0])
-    if "train" not in splits:
-        raise UserError(f"{root} has no train{letter}/. Put the source images in trainA/ and the targets in trainB/.")
-    return splits
+def subfolder(root: Path, name: str) -> Path | None:
+    matches = [path for path in root.iterdir() if path.name.lower() == name.lower()]
+    if len(matches) > 1:
+        raise UserError(f"{root} has both {matches[0].name} and {matches[1].name}. Keep one.")
+    return matches[0] if matches else None
 
 
-def peek(files: Files) -> list[torch.Size]:
+def list_split(root: Path, split: str, config: Config, spellings: dict[str, str]) -> splits.Sides:
+    """`spellings` keeps the first spelling of each subfolder, so that Dose5 and dose5 are one class."""
+
+    def entry(name: str, path: Path, side: str) -> Entry:
+        folders, found = list(PurePosixPath(name).parts[:-1]), {}
+        classes, groups = config.classes and side == "target", config.coupling == "grouped" and split == "train"
+        for kind, flag in [("label", "--classes")] * classes + [("group", "--coupling grouped")] * groups:
+            if not folders:
+                raise UserError(f"{flag} needs every image in a subfolder that names it, and {path} is in none.")
+            found[kind] = spellings.setdefault(folders[0].casefold(), folders.pop(0))
+        return file_entry(name, path, **found)
+
+    folders = {side: folder for side, letter in SIDES.items() if (folder := subfolder(root, split + letter))}
+    return {side: [entry(*item, side) for item in find_images(folder).items()] for side, folder in folders.items()}
+
+
+def peek(entries: list[Entry]) -> list[torch.Size]:
     """The shapes of a few images, spread through the folder."""
     shapes = []
-    for path in list(files.values())[:: len(files) // 8 + 1]:
+    for entry in entries[:: len(entries) // 8 + 1]:
         try:
-            shapes.append(load_file(path)[0].shape)
+            shapes.append(entry.read()[0].shape)
         except UserError:
-            continue  # `read_all` will name it, with all the others
+            continue  # the survey will name it, with all the others
     return shapes
 
 
@@ -85,47 +93,3 @@ def assign_bands(bands: tuple[int, ...] | None, channels: dict[str, int]) -> dic
         raise UserError(f"--bands asks for band {max(bands)}, but the images have 0 to {max(channels.values()) - 1}.")
     note(f"--bands applies to the {' and the '.join(picked)}.")
     return picked
-
-
-def stack(splits: dict[str, Files], loaded: dict[Path, Loaded], bands: tuple[int, ...] | None) -> dict[str, Images]:
-    """One side's images as one tensor a split. They must agree in depth and channels."""
-    images, file_dtype = alike({path: loaded[path] for files in splits.values() for path in files.values()})
-    stacked: dict[str, Images] = {}
-    for split, files in splits.items():
-        empty = [name for name, path in files.items() if images[path].isnan().all()]
-        names = sorted(set(files) - set(empty))
-        if not names:
-            raise UserError(f"{files[empty[0]]} and all the images beside it hold nothing but no-data.")
-        if empty:
-            note(f"Leaving out {len(empty)} images that hold nothing but no-data, such as {files[empty[0]]}.")
-        pixels = torch.stack([images[files[name]] for name in names])
-        dtype = number_type(pixels, file_dtype) if split == "train" else stacked["train"].dtype
-        origin = digest([hashlib.sha256(files[name].read_bytes()).digest() for name in names])
-        stacked[split] = Images(rounded(pixels, dtype), names, dtype, file_dtype, origin, bands)
-    return stacked
-
-
-def number_type(pixels: torch.Tensor, file_dtype: str) -> str:
-    """The files' own, unless shrinking has left fractions that matter, as it does with counts of a few photons."""
-    values = valid_sample(pixels)
-    if (values - rounded(values, file_dtype)).square().mean() > max(0.1 * values.var(correction=0).item(), 1e-4):
-        note(f"Rounding the resized images to {file_dtype} would erase their signal. They are kept as float32.")
-        return "float32"
-    return file_dtype
-
-
-def hold_out(splits: dict[str, Images], side: str) -> dict[str, Images]:
-    """Set a tenth aside for validation, and another for the test if there is no test folder.
-
-    The order depends on the names alone, never on --seed, so every run on a folder is judged on the same images.
-    """
-    images = splits["train"]
-    order = sorted(range(len(images)), key=lambda i: seed_from(side, images.names[i]))
-    count = max(2 if len(images) >= 8 else 1, min(int(HELD_OUT_SHARE * len(images)), HELD_OUT_MOST))  # a score needs 2
-    held = {}
-    for name in ("val", "test"):
-        if name not in splits:
-            held[name], order = images.take(sorted(order[:count])), order[count:]
-    if not order:
-        raise UserError(f"train{SIDES[side]}/ has too few images: {len(held) + 1} at least, to hold some out.")
-    return splits | held | {"train": images.take(order)}

@@ -18,8 +18,8 @@ from scipy.ndimage import gaussian_filter
 
 from cli import note
 from config import Config
-from data import Dataset, Images
-from storage import digest, seed_from
+from data import Dataset, Images, simulated
+from storage import seed_from
 
 PRESET: dict[str, Any] = {"size": 32, "vae_steps": 300, "steps": 4000}  # ours: about five minutes on two cores
 COUNTS = {"train": 2000, "val": 200, "test": 300}
@@ -87,15 +87,14 @@ def light(galaxy: Galaxy, z: float, size: int) -> np.ndarray:
     return image.reshape(3, size, fine, size, fine).mean(axis=(2, 4))
 
 
-def photograph(flux: np.ndarray) -> Images:
+def photograph(flux: np.ndarray, draw: str) -> Images:
     """To 8 bits through the asinh stretch that surveys use for their colour pictures."""
     pixels = (12 + 58 * np.arcsinh(flux / 0.06)).round().clip(0, 255)
-    origin = digest(NEAR, SHIFT, FILTERS, FIELD, SEEING, SKY_NOISE, OLD, YOUNG)
-    return Images(torch.from_numpy(pixels).float(), [f"{i:04d}.png" for i in range(len(flux))], "uint8", origin=origin)
+    return simulated(torch.from_numpy(pixels).float(), draw, NEAR, SHIFT, FILTERS, FIELD, SEEING, SKY_NOISE, OLD, YOUNG)
 
 
 def load(config: Config) -> Dataset:
-    note("These galaxies are simulated. The survey's own images are --data galaxiesml (its reader is not written yet).")
+    note("These galaxies are simulated. The survey's own images are --data galaxiesml.")
     size = config.size or PRESET["size"]
     dataset: Dataset = {name: {} for name in COUNTS}
     for name, count in COUNTS.items():
@@ -103,7 +102,10 @@ def load(config: Config) -> Dataset:
             rng = np.random.default_rng(seed_from(name, side))
             sample = [(draw_galaxy(rng), rng.uniform(*NEAR) + shift) for _ in range(count)]
             flux = np.stack([light(galaxy, z, size) for galaxy, z in sample])
-            dataset[name][side] = photograph(flux + rng.normal(0, SKY_NOISE * size / 32, flux.shape))
+            dataset[name][side] = photograph(flux + rng.normal(0, SKY_NOISE * size / 32, flux.shape), name + side)
             if side == "source" and name != "train":
-                dataset[name]["truth"] = photograph(np.stack([light(galaxy, z + SHIFT, size) for galaxy, z in sample]))
+                dataset[name]["truth"] = photograph(
+                    np.stack([light(galaxy, z + SHIFT, size) for galaxy, z in sample]), name + "truth"
+                )
+    dataset["train"] = {side: x.first(config.max_train or len(x)) for side, x in dataset["train"].items()}
     return dataset

@@ -6,7 +6,15 @@ import pytest
 import torch
 from PIL import Image
 
+import autoencoders
+import data
+import metrics
+import perceptual
 import train
+import train_published
+import vae
+import weights
+from latents import Latents
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "image-cases"
@@ -44,6 +52,30 @@ def contents(folder):
     return {p.relative_to(folder).as_posix(): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
+def numbered(count, labels=None, groups=None):
+    """Latents that hold their own index."""
+    none = torch.zeros(count, dtype=torch.long)
+    x = torch.arange(count).float().reshape(-1, 1, 1, 1)
+    return Latents(x, none if labels is None else labels, none if groups is None else groups)
+
+
+def scores(capsys, *arguments):
+    capsys.readouterr()
+    metrics.main([*map(str, arguments), "--json"])
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.fixture
+def quick_features(monkeypatch):
+    """A 2 x 2 thumbnail in place of Inception, and no LPIPS. test_networks.py checks both; the slow tests run them."""
+
+    def thumbnail(images):
+        return torch.nn.functional.adaptive_avg_pool2d(data.repeat_channels(images.pixels(), 3), 2).flatten(1)
+
+    monkeypatch.setattr(metrics, "feature_extractor", lambda _: thumbnail)
+    monkeypatch.setattr(metrics, "lpips_function", lambda: None)
+
+
 @pytest.fixture
 def folder(tmp_path):
     return make_folder(tmp_path / "data")
@@ -56,3 +88,21 @@ def run(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STOCHFLOW_CACHE", str(root / "cache"))
         return fit("--data", make_folder(root / "data"), "--out", root / "run", "--two-stage", 0.5)
+
+
+@pytest.fixture
+def narrow_published(monkeypatch):
+    """kl-f4, LPIPS and TAESD3 in the cache, in their published layouts. The first two are narrow, for speed."""
+    import published_files
+
+    class Narrow(vae.Autoencoder):
+        def __init__(self, **shape):
+            super().__init__(**{"width": 4} | shape)
+
+    monkeypatch.setattr(autoencoders, "Autoencoder", Narrow)
+    monkeypatch.setattr(perceptual, "STAGES", [(4, depth) for _, depth in perceptual.STAGES])
+    monkeypatch.setattr(weights, "lpips", lambda: weights.as_lpips(published_files.loss_tensors()))
+    monkeypatch.setattr(train_published, "BATCH", 2)
+    monkeypatch.setattr(train_published, "TINY_BATCH", 2)
+    published_files.install_kl_f4(Narrow())
+    published_files.install_taesd3()

@@ -1,6 +1,6 @@
 """Write oracles.json: what independent libraries compute on the weights and inputs of seeded.py.
 
-    pip install torchmetrics==1.9.0 diffusers==0.44.0 POT
+    pip install torchmetrics==1.9.0 diffusers==0.44.0 POT scikit-image
     pip install --no-deps --target VISION torch-fidelity==0.4.0 torchvision==0.28.0
     PYTHONPATH=. python tests/record_oracles.py VISION
 
@@ -86,12 +86,36 @@ def autoencoder():
     }
 
 
+def tiny_autoencoder():
+    from diffusers import AutoencoderTiny
+
+    theirs = AutoencoderTiny(latent_channels=16)
+    theirs.load_state_dict(seeded.tiny_weights(theirs.state_dict()))
+    latent = theirs.encode(seeded.array("image", 1, 3, 16, 16)).latents
+    image = theirs.decode(seeded.array("latent", 1, 16, 1, 1)).sample
+    shapes = {name: list(tensor.shape) for name, tensor in theirs.state_dict().items()}
+    return {"latent": latent.flatten().tolist(), "image": image.flatten().tolist(), "shapes": shapes}
+
+
+def similarities():
+    from skimage.metrics import peak_signal_noise_ratio, structural_similarity
+
+    pairs = list(zip(*(((x.double() + 1) / 2).numpy() for x in seeded.pair()), strict=True))
+    wang = {"gaussian_weights": True, "use_sample_covariance": False, "channel_axis": 0}
+    return {
+        "psnr": [peak_signal_noise_ratio(x, y, data_range=1) for x, y in pairs],
+        "ssim": [structural_similarity(x, y, data_range=1, **wang) for x, y in pairs],
+    }
+
+
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    record = {"kl-f4": autoencoder(), "sinkhorn": sinkhorn(), **distances()}
+    record = {"kl-f4": autoencoder(), "sinkhorn": sinkhorn(), **distances(), **similarities()}
+    record["taesd3"] = tiny_autoencoder()
     sys.path.append(sys.argv[1])
     record["inception"] = inception_features()
     record["versions"] = {
-        name: version(name) for name in ("torch-fidelity", "torchvision", "torchmetrics", "diffusers", "POT")
+        name: version(name)
+        for name in ("torch-fidelity", "torchvision", "torchmetrics", "diffusers", "POT", "scikit-image")
     }
     Path(__file__).with_name("oracles.json").write_text(json.dumps(record) + "\n")

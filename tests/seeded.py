@@ -31,3 +31,14 @@ def images():
 def features():
     mixing = array("mixing", 16, 16)
     return array("x", 60, 16).double(), (array("y", 60, 16) @ mixing / 3 + 0.5).double()
+
+
+def tiny_weights(shapes):
+    """For TAESD3, which has no normalisation to keep its residual blocks from growing."""
+    zeros = {name: torch.zeros(tuple(getattr(shape, "shape", shape))) for name, shape in shapes.items()}
+    return {name: array(name, *x.shape) * (0.1 if x.ndim == 1 else x[0].numel() ** -0.5) for name, x in zeros.items()}
+
+
+def pair():
+    x = (array("scene", 2, 3, 20, 24).cumsum(2) / 5).tanh()
+    return x, (0.8 * x + 0.1 + 0.2 * array("error", 2, 3, 20, 24)).clamp(-1, 1)

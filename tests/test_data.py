@@ -10,10 +10,16 @@ from conftest import CASES, make_folder, save_png
 from PIL import Image
 
 import data
+import listing
 import scales
+import survey
 import tasks
 from cli import UserError
 from tasks import galaxies
+
+
+def fit_scale(pixels):
+    return scales.fit_scale(scales.summarise(pixels.split(3), pixels.numel()))
 
 
 def load(root, **flags):
@@ -21,10 +27,10 @@ def load(root, **flags):
 
 
 def test_clutter_is_ignored_and_every_image_is_listed_once(capsys):
-    assert list(data.find_images(CASES / "clutter")) == ["x.png"]
+    assert list(listing.find_images(CASES / "clutter")) == ["x.png"]
     assert capsys.readouterr().err == ""
-    assert len(data.find_images(CASES / "everyday")) == 16
-    assert list(data.find_images(CASES / "same_stem")) == ["day2/scan.png", "scan.jpg", "scan.png"]
+    assert len(listing.find_images(CASES / "everyday")) == 16
+    assert list(listing.find_images(CASES / "same_stem")) == ["day2/scan.png", "scan.jpg", "scan.png"]
 
 
 def test_other_kinds_of_file_are_counted_and_linked_folders_are_followed_once(folder, capsys):
@@ -32,7 +38,7 @@ def test_other_kinds_of_file_are_counted_and_linked_folders_are_followed_once(fo
     (folder / "testA/more").symlink_to(folder / "testB")
     (folder / "testA/loop").symlink_to(folder / "testA")
     (folder / "testA/same").symlink_to(folder / "testB")
-    assert len(data.find_images(folder / "testA")) == 8
+    assert len(listing.find_images(folder / "testA")) == 8
     assert "1 .dcm" in capsys.readouterr().err
 
 
@@ -44,9 +50,9 @@ def test_no_two_inputs_share_an_output():
     )
     for _ in range(300):
         names = sorted({rng.choice(stems) + rng.choice(suffixes) for _ in range(rng.integers(1, 12))})
-        outputs = data.output_names(names)
+        outputs = listing.output_names(names)
         assert len({name.lower().replace("e\u0301", "\u00e9") for name in outputs}) == len(names)
-    assert data.output_names(["v2.0.png", "d/scan.png", "d/scan.jpg"]) == ["v2.0", "d/scan.png", "d/scan.jpg"]
+    assert listing.output_names(["v2.0.png", "d/scan.png", "d/scan.jpg"]) == ["v2.0", "d/scan.png", "d/scan.jpg"]
 
 
 def test_a_messy_folder_loads_like_a_clean_one(folder, tmp_path):
@@ -59,7 +65,7 @@ def test_a_messy_folder_loads_like_a_clean_one(folder, tmp_path):
     (messy / "testB/3.png").unlink()
     for name, split in load(messy).items():
         for side, images in split.items():
-            assert torch.equal(images.pixels, clean[name][side].pixels)
+            assert torch.equal(images.pixels(), clean[name][side].pixels())
 
 
 def test_mixed_sizes_shapes_and_gray_files(folder):
@@ -67,8 +73,8 @@ def test_mixed_sizes_shapes_and_gray_files(folder):
     wide[:, 16:32] = 200
     save_png(folder / "testA/wide.png", wide)
     images = load(folder)["test"]["source"]
-    assert images.pixels.shape == (5, 3, 8, 8)
-    assert (images.pixels[images.names.index("wide.png")] == 200).all()
+    assert images.pixels().shape == (5, 3, 8, 8)
+    assert (images.pixels()[images.names.index("wide.png")] == 200).all()
 
 
 def test_all_unreadable_files_are_named_at_once(folder):
@@ -93,7 +99,8 @@ def test_splits_are_disjoint_and_do_not_follow_the_seed(tmp_path):
     assert [len(n) for n in names] == [24, 3, 3]
     assert len(set().union(*names)) == 30
     assert second["val"]["source"].names == names[1]
-    assert second["train"]["source"].names == names[0][:5]
+    assert len(second["train"]["source"]) == 5
+    assert set(second["train"]["source"].names) < set(names[0])
 
 
 def test_bands_are_picked_where_they_exist(folder):
@@ -103,8 +110,8 @@ def test_bands_are_picked_where_they_exist(folder):
         )
         path.unlink()
     train = load(folder, bands=(3, 2, 1))["train"]
-    assert train["target"].pixels[0, :, 0, 0].tolist() == [3, 2, 1]
-    assert train["source"].bands is None
+    assert train["target"].pixels()[0, :, 0, 0].tolist() == [3, 2, 1]
+    assert train["source"].recipe.bands is None
     with pytest.raises(UserError, match="band 13, but the images have 0 to 12"):
         load(folder, bands=(13, 2, 1))
 
@@ -115,11 +122,12 @@ def test_no_data_stays_out_of_resizing_and_statistics(folder):
         image[: 16 if path.stem == "0" else 7] = -9999
         tifffile.imwrite(path.with_suffix(".tif"), image, extratags=[(42113, "s", 0, "-9999")])
         path.unlink()
-    source = load(folder, size=8)["train"]["source"]
-    assert (source.dtype, len(source)) == ("int16", 9)
-    assert source.pixels[:, :, :3].isnan().all()
-    assert (source.pixels[:, :, 4:] == -20).all()
-    assert (scales.normalise(source.pixels, scales.fit_scale(source.pixels)) == 0).all()
+    dataset = load(folder, size=8)
+    source = dataset["train"]["source"]
+    assert (source.dtype, sum(len(split["source"]) for split in dataset.values())) == ("int16", 14)
+    assert source.pixels()[:, :, :3].isnan().all()
+    assert (source.pixels()[:, :, 4:] == -20).all()
+    assert (scales.normalise(source.pixels(), fit_scale(source.pixels())) == 0).all()
 
 
 def test_shrinking_does_not_round_faint_counts_away(folder):
@@ -127,23 +135,23 @@ def test_shrinking_does_not_round_faint_counts_away(folder):
     for path in folder.glob("t*A/*.png"):
         save_png(path, rng.poisson(0.25, (32, 32)).astype(np.uint16))
     dataset = load(folder, size=8)
-    assert dataset["train"]["source"].pixels.mean() == pytest.approx(0.25, abs=0.02)
+    assert dataset["train"]["source"].pixels().mean() == pytest.approx(0.25, abs=0.02)
     assert dataset["train"]["target"].dtype == "uint8"
-    (again,) = data.read_whole(folder / "testA", dataset["test"]["source"])
-    assert torch.equal(again.pixels, dataset["test"]["source"].pixels)
+    (again,) = survey.whole(folder / "testA", dataset["test"]["source"])
+    assert torch.equal(again.pixels(), dataset["test"]["source"].pixels())
 
 
 def test_one_gray_picture_saved_as_rgb_leaves_its_side_gray(folder):
     for path in folder.glob("t*B/*.png"):
         Image.open(path).convert("L").convert("RGB" if path.stem == "0" else "L").save(path)
-    assert load(folder)["train"]["target"].pixels.shape[1] == 1
+    assert load(folder)["train"]["target"].pixels().shape[1] == 1
 
 
 def test_normalisation_survives_outliers_and_is_undone():
     pixels = torch.randn(20, 4, 16, 16) * torch.tensor([1e-4, 300, 0, 0])[:, None, None] + 1e-3
     pixels[0, :2, 0, 0] = torch.tensor([-3e38, 1e9])  # hot pixels; channel 2 is constant
     pixels[:, 3, 5, 5] = 7  # a few bright spots on an empty field
-    scale = scales.fit_scale(pixels)
+    scale = fit_scale(pixels)
     x = scales.normalise(pixels, scale)
     assert scale.std.flatten()[:2].tolist() == pytest.approx([1e-4, 300], rel=0.05)
     assert x.abs().max() < 120
@@ -152,11 +160,32 @@ def test_normalisation_survives_outliers_and_is_undone():
     assert (scales.denormalise(x + 1, scale)[:, 2] == pixels[:, 2]).all()
 
 
+def test_the_summary_of_a_large_set_is_bounded_and_keeps_its_extremes(monkeypatch):
+    monkeypatch.setattr(scales, "SAMPLE", 6000)
+    pixels = torch.randn(60, 2, 32, 32) + torch.arange(60)[:, None, None, None]
+    pixels[7, :, 0, :2] = torch.tensor([[-500, 900], [torch.nan, 70]])
+    summary = scales.summarise(pixels.split(4), pixels.numel())
+    assert summary.numel() < 6100
+    scale = scales.fit_scale(summary)
+    assert scale.mean.flatten().tolist() == pytest.approx([29.5, 29.5], abs=0.3)
+    assert (scale.low[0], scale.high[0], scale.high[1]) == (-500, 900, 70)
+
+
+def test_a_second_load_reads_few_files_until_one_changes(tmp_path, monkeypatch):
+    root, reads, read = make_folder(tmp_path / "data", train=200), [], data.load
+    before = load(root)["test"]["source"].origin()
+    monkeypatch.setattr(data, "load", lambda path: reads.append(path) or read(path))
+    assert load(root)["test"]["source"].origin() == before
+    assert len(set(reads)) < 120
+    shutil.copy2(root / "testA/1.png", root / "testA/2.png")  # with an old date
+    assert load(root)["test"]["source"].origin() != before
+
+
 def test_another_depth_normalises_to_the_same_tensor():
     pixels = torch.randint(256, (6, 3, 8, 8)).float()
-    clean = scales.normalise(pixels, scales.fit_scale(pixels))
+    clean = scales.normalise(pixels, fit_scale(pixels))
     for other in (pixels * 257, pixels / 255, pixels * 16 - 2000):
-        torch.testing.assert_close(scales.normalise(other, scales.fit_scale(other)), clean)
+        torch.testing.assert_close(scales.normalise(other, fit_scale(other)), clean)
 
 
 def test_a_farther_galaxy_is_smaller_dimmer_and_redder():

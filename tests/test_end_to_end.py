@@ -13,6 +13,9 @@ import pytest
 import torch
 from conftest import ROOT, TINY, contents, fit
 
+import data
+import devices
+import held_out
 import metrics
 import runs
 import sample
@@ -38,14 +41,16 @@ def test_the_next_command_survives_a_shell(folder, monkeypatch, capsys):
     assert words == ["python", "code/sample.py", "my $run's", "--out", "my $run's/test"]
 
 
-@pytest.mark.skipif(runs.pick_device().type == "cpu", reason="needs CUDA or MPS")
+@pytest.mark.skipif(devices.pick().type == "cpu", reason="needs CUDA or MPS")
 def test_a_run_from_an_accelerator_samples_alike_on_the_cpu(run, monkeypatch):
     def generated():
         flow = sample.load_flow(run, runs.load_checkpoint(run))
-        return sample.translate(flow, sample.held_out(run, "test")["source"], "uint8", sample.Sampler(steps=4)).pixels
+        return data.joined(
+            sample.translate(flow, held_out.load(run, "test")["source"], "uint8", sample.Sampler(steps=4))
+        ).pixels()
 
     there = generated()
-    monkeypatch.setattr(runs, "pick_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(devices, "pick", lambda: torch.device("cpu"))
     torch.testing.assert_close(there, generated(), atol=2, rtol=0)
 
 

@@ -1,13 +1,14 @@
 import hashlib
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import scipy.linalg
 import seeded
 import torch
-from conftest import ORACLES, fit, save_png
+from conftest import ORACLES, fit, save_png, scores
 
 import metrics
 import sample
@@ -16,55 +17,52 @@ import weights
 from cli import UserError
 from data import read_image
 from experiments import references
+from scores import fid, kid, matched, psnr, ssim
 from tasks import galaxies
 
 
-@pytest.fixture
-def quick_features(monkeypatch):
-    """A 2 x 2 thumbnail in place of Inception, which test_networks.py checks and the slow tests run."""
-
-    def thumbnail(x):
-        return torch.nn.functional.adaptive_avg_pool2d(metrics.data.repeat_channels(x, 3), 2).flatten(1)
-
-    monkeypatch.setattr(metrics, "feature_extractor", lambda _: thumbnail)
-
-
-def scores(capsys, *arguments):
-    capsys.readouterr()
-    metrics.main([*map(str, arguments), "--json"])
-    return json.loads(capsys.readouterr().out)
-
-
 def test_fid_and_kid_match_torchmetrics():
-    assert metrics.fid(*seeded.features()) == pytest.approx(ORACLES["fid"], rel=1e-9)
-    assert metrics.kid(*seeded.features()) == pytest.approx(ORACLES["kid"], rel=1e-9)
+    assert fid(*seeded.features()) == pytest.approx(ORACLES["fid"], rel=1e-9)
+    assert kid(*seeded.features()) == pytest.approx(ORACLES["kid"], rel=1e-9)
 
 
 def test_fid_matches_scipy_for_unequal_counts():
     x, y = torch.randn(40, 6).double(), 2 * torch.rand(25, 6).double()
     cx, cy = np.cov(x.T), np.cov(y.T)
     expected = (x.mean(0) - y.mean(0)).square().sum() + np.trace(cx + cy - 2 * scipy.linalg.sqrtm(cx @ cy).real)
-    assert metrics.fid(x, y) == pytest.approx(float(expected))
+    assert fid(x, y) == pytest.approx(float(expected))
 
 
 def test_fid_is_exact_with_fewer_images_than_features():
     x = torch.randn(10, 200).double()
     x -= x.mean(0)
-    assert metrics.fid(x, 3 * x + 0.5) == pytest.approx(200 * 0.25 + 4 * float(x.var(0).sum()))
+    assert fid(x, 3 * x + 0.5) == pytest.approx(200 * 0.25 + 4 * float(x.var(0).sum()))
 
 
-def test_kid_is_unbiased_and_the_same_in_blocks(monkeypatch):
-    estimates = torch.tensor([metrics.kid(torch.randn(5, 8), torch.randn(9, 8)) for _ in range(2000)])
+@pytest.mark.parametrize("block", [4096, 3])
+def test_kid_is_unbiased_also_in_blocks(block, monkeypatch):
+    monkeypatch.setattr("scores.BLOCK", block)
+    estimates = torch.tensor([kid(torch.randn(5, 8), torch.randn(9, 8)) for _ in range(2000)])
     assert estimates.mean().abs() < 3 * estimates.std() / 2000**0.5
-    monkeypatch.setattr(metrics, "BLOCK", 7)
-    assert metrics.kid(*seeded.features()) == pytest.approx(ORACLES["kid"])
+    assert kid(torch.ones(5, 8), torch.zeros(9, 8)) == pytest.approx(2**3 + 1 - 2)
 
 
 def test_matched_is_an_assignment_and_gives_collapse_no_credit():
     source = torch.arange(100.0)[:, None] * torch.tensor([1.0, 0])
-    assert metrics.matched(source, source + torch.tensor([3.0, 5])) == 1  # each is nearest to another's source
-    assert metrics.matched(source, source[[1, 0, *range(2, 100)]] + torch.tensor([0.0, 5])) == 0.98
-    assert metrics.matched(source, torch.zeros_like(source)) < 0.1
+    assert matched(source, source + torch.tensor([3.0, 5])) == 1  # each is nearest to another's source
+    assert matched(source, source[[1, 0, *range(2, 100)]] + torch.tensor([0.0, 5])) == 0.98
+    assert matched(source, torch.zeros_like(source)) < 0.1
+
+
+def test_psnr_and_ssim_match_scikit_image():
+    assert psnr(*seeded.pair()).tolist() == pytest.approx(ORACLES["psnr"], abs=1e-4)
+    assert ssim(*seeded.pair()).tolist() == pytest.approx(ORACLES["ssim"], abs=1e-7)
+
+
+def test_matching_past_its_limit_says_so(folder, quick_features, monkeypatch, capsys):
+    monkeypatch.setattr(metrics, "MATCH_VALUES", 5 * 3 * 8 * 8)
+    metrics.main([f"--{kind}={folder / 'trainA'}" for kind in ("generated", "source", "target")])
+    assert "a seeded sample of 5 images" in capsys.readouterr().out
 
 
 def test_scores_of_a_known_change(folder, tmp_path, quick_features, capsys):
@@ -132,13 +130,14 @@ def test_a_failed_download_says_where_the_file_goes_and_names_the_other_choice(n
     monkeypatch.setattr(weights, "download", offline)
     with pytest.raises(UserError, match=f"--inception {other}") as error:
         weights.inception(name)
-    assert str(tmp_path / "cache/weights" / weights.FILES[name]) in str(error.value)
+    assert str(tmp_path / "cache/weights" / weights.FILES[name].name) in str(error.value)
 
 
 def test_weights_are_checked_by_hash(monkeypatch):
-    path = storage.cache_folder("weights") / weights.FILES["standard"]
+    path = storage.cache_folder("weights") / weights.FILES["standard"].name
     torch.save({"fc.weight": torch.zeros(1), "trunk": torch.ones(1)}, path)
     with pytest.raises(UserError, match="hash differs"):
         weights.inception("standard")
-    monkeypatch.setitem(weights.SHA256, "standard", hashlib.sha256(path.read_bytes()).hexdigest())
+    known = replace(weights.FILES["standard"], sha256=hashlib.sha256(path.read_bytes()).hexdigest())
+    monkeypatch.setitem(weights.FILES, "standard", known)
     assert list(weights.inception("standard")) == ["trunk"]

@@ -30,19 +30,10 @@ def test_unet_depends_on_time_and_keeps_the_batch_apart():
     assert (together[1:2] - model(x[1:2], torch.tensor(0.6))[0]).abs().mean() > 0.01
 
 
-def test_the_full_width_autoencoder_is_kl_f4_as_diffusers_computes_it():
-    vae = randomised(Autoencoder())
-    assert (sum(p.numel() for p in vae.parameters()), len(vae.state_dict())) == (55_312_063, 204)
-    mean, logvar = vae.encode(seeded.array("image", 1, 3, 12, 12))
-    ours = {"mean": mean, "logvar": logvar, "image": vae.decode(seeded.array("latent", 1, 3, 2, 2))}
-    for name, theirs in ORACLES["kl-f4"].items():
-        torch.testing.assert_close(ours[name].flatten(), torch.tensor(theirs), atol=1e-4, rtol=0)
-
-
 @pytest.mark.parametrize(("side", "latent_side"), [(30, 8), (127, 32), (4, 1)])
 def test_the_autoencoder_pads_and_loses_no_border(side, latent_side):
     vae = Autoencoder(**train_vae.architecture(2, side, 6))
-    mean, _ = vae.encode(torch.randn(1, 2, side, side))
+    mean = vae.encode(torch.randn(1, 2, side, side))
     assert mean.shape == (1, 12, latent_side, latent_side)
     assert vae.decode(mean).shape == (1, 2, 4 * latent_side, 4 * latent_side)
 
@@ -54,7 +45,7 @@ def test_the_untrained_autoencoder_is_the_best_linear_code_for_what_the_thumbnai
     missed = x - enlarge(torch.nn.functional.avg_pool2d(x, 4))
     blocks = missed.reshape(64, 3, 4, 4, 4, 4).permute(0, 2, 4, 1, 3, 5).reshape(-1, 48)
     least = torch.linalg.svdvals(blocks)[13:].square().sum()  # Eckart and Young
-    torch.testing.assert_close((vae.decode(vae.encode(x)[0]) - x).square().sum(), least, rtol=1e-3, atol=0)
+    torch.testing.assert_close((vae.decode(vae.encode(x)) - x).square().sum(), least, rtol=1e-3, atol=0)
 
 
 def test_kl_matches_torch_distributions():

@@ -111,8 +111,8 @@ def test_a_full_disk_leaves_the_last_checkpoint(folder, monkeypatch):
 
 def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_checkpoint(folder, monkeypatch):
     run = fit("--data", folder, "--vae", "none")
-    before, objective = state(run), train.objective
-    monkeypatch.setattr(train, "objective", lambda *x: objective(*x) * torch.nan)
+    before, losses = state(run), train.losses
+    monkeypatch.setattr(train, "losses", lambda *x: losses(*x) * torch.nan)
     with pytest.raises(UserError, match="not finite at step 7"):
         fit("--data", folder, "--vae", "none", "--steps", 9, "--save-every", 1)
     assert state(run) == before
@@ -125,7 +125,7 @@ def test_a_copy_samples_without_the_data_or_the_cache(folder, tmp_path):
     shutil.rmtree(folder)
     shutil.rmtree(tmp_path / "cache")
     assert samples(moved, tmp_path / "b") == expected
-    assert [type(torch.load(path, weights_only=True)) for path in moved.glob("*.pt")] == [dict] * 3
+    assert [type(torch.load(path, weights_only=True)) for path in moved.glob("*.pt")] == [dict] * 2
 
 
 def test_a_damaged_or_newer_checkpoint_is_named(tmp_path):

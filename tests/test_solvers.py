@@ -14,7 +14,7 @@ SOLVERS = solvers.ODE_SOLVERS | solvers.SDE_SOLVERS
 
 
 def exact_model(name, s0=S0, sign=1):
-    def model(x, t):
+    def model(x, t, label=None):
         g = make_gamma(name, 1.0)(t)[0]
         g_g_dot = 1 - 2 * t if name == "sqrt" else g * make_gamma(name, 1.0)(t)[1]  # finite at the ends
         variance = (1 - t) ** 2 * s0**2 + t**2 * S1**2 + g**2
@@ -26,7 +26,7 @@ def exact_model(name, s0=S0, sign=1):
 
 def moments(model, name, solver, source_noise=0.0, sigma_scale=1.0):
     flow = Flow(model, None, make_gamma(name, 1.0), source_noise, sigma_scale=sigma_scale)
-    x1 = transport(flow, M0 + S0 * torch.randn(40_000), Sampler(solver, 200), torch.randn_like)
+    x1 = transport(flow, Sampler(solver, 200), M0 + S0 * torch.randn(40_000), None, torch.randn_like)
     return float(x1.mean()), float(x1.std())
 
 
@@ -86,8 +86,8 @@ def test_sde_order_in_distribution(solver, order):
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_the_reported_nfe_is_the_number_of_evaluations(solver):
     calls = []
-    flow = Flow(lambda x, t: calls.append(t) or (x, x), None, make_gamma("sin2", 1.0), 0.0)
-    transport(flow, torch.zeros(1), Sampler(solver, 7), torch.randn_like)
+    flow = Flow(lambda x, t, _: calls.append(t) or (x, x), None, make_gamma("sin2", 1.0), 0.0)
+    transport(flow, Sampler(solver, 7), torch.zeros(1), None, torch.randn_like)
     assert len(calls) == Sampler(solver, 7).nfe
 
 

@@ -1,14 +1,15 @@
 import copy
 from itertools import islice
-from types import SimpleNamespace
 
 import pytest
 import torch
-from conftest import fit, save_png
+from conftest import fit, numbered, save_png
 
+import batches
 import data
 import latents
 import loop
+import processes
 import runs
 import sample
 import tasks
@@ -16,48 +17,40 @@ import train
 import train_vae
 from cli import UserError
 from config import Config
-from interpolants import make_gamma
 
 
 @pytest.mark.parametrize("stage_one", [False, True])
 @pytest.mark.parametrize("source_noise", [0, 0.6])
 @pytest.mark.parametrize("a", [0, 1.5])
 def test_each_injection_changes_the_batch_as_algorithm_1_says(stage_one, source_noise, a):
-    x0, x1, seen = torch.full((32, 20_000), 5.0), torch.full((32, 20_000), -3.0), {}
-
-    def model(x, t):
-        seen.update(x=x, t=t)
-        return 0 * x, 0 * x
-
-    flow = SimpleNamespace(
-        model=model, gamma=make_gamma("quadratic", a), source_noise=source_noise, stage_one=stage_one, device="cpu"
-    )
-    v_loss, eta_loss = train.objective(flow, x0, x1)
-    x, t = seen["x"], seen["t"]
+    x0, x1, label = torch.full((32, 20_000), 5.0), torch.full((32, 20_000), -3.0), torch.ones(32, dtype=torch.long)
+    config = Config(source_noise=source_noise, gamma="quadratic", gamma_scale=a)
+    x, t, *_ = batch = train.examples(x0, x1, label, config, stage_one)
+    v_loss, eta_loss = train.losses(lambda x, *_: (0 * x, 0 * x), *batch)
     start, spread = (0, 1) if stage_one else (5, source_noise)
     torch.testing.assert_close(x.mean(1), (1 - t) * start - 3 * t, atol=0.03, rtol=0)
     torch.testing.assert_close(x.std(1), torch.hypot((1 - t) * spread, a * t * (1 - t)), atol=1e-5, rtol=0.03)
     assert v_loss == pytest.approx((3 + start) ** 2 + spread**2 + (a * (1 - 2 * t)).square().mean().item(), rel=0.003)
-    assert eta_loss == pytest.approx(1, rel=0.01)
+    assert eta_loss == pytest.approx(1 if a else 0, rel=0.01)
 
 
 def test_stage_one_lasts_for_its_share_of_the_steps(folder, monkeypatch):
-    stages, descend, objective = [], loop.descend, train.objective
+    stages, backward, examples = [], processes.backward, train.examples
     last = {}
-    monkeypatch.setattr(train, "objective", lambda flow, *x: last.update(stage=flow.stage_one) or objective(flow, *x))
-    monkeypatch.setattr(loop, "descend", lambda *x: stages.append(last["stage"]) or descend(*x))
+    monkeypatch.setattr(train, "examples", lambda *x: last.update(stage=x[-1]) or examples(*x))
+    monkeypatch.setattr(processes, "backward", lambda *x: stages.append(last["stage"]) or backward(*x))
     fit("--data", folder, "--vae", "none", "--steps", 10, "--two-stage", 0.3)
     assert stages == [True] * 3 + [False] * 7
 
 
 @pytest.mark.parametrize("coupling", ["independent", "ot"])
 def test_an_epoch_covers_the_targets_and_can_be_entered_anywhere(coupling):
-    x0, x1, config = torch.arange(50.0)[:, None], torch.arange(22.0)[:, None], Config(batch=4, coupling=coupling)
-    batches = torch.stack([torch.stack(batch) for batch in islice(train.pairs(x0, x1, config, 8), 15)])
-    assert set(batches[:6, 1].flatten().tolist()) == set(range(22))
-    assert not torch.equal(batches[:6], batches[6:12])
-    assert torch.equal(torch.stack(next(train.pairs(x0, x1, config, 8, first=9))), batches[9])
-    sources, targets = batches[:2].transpose(0, 1).flatten(1)
+    sides, config = (numbered(70), numbered(64)), Config(batch=4, coupling=coupling)
+    drawn = torch.stack([torch.stack(batch[:2]).cpu() for batch in islice(batches.endless(*sides, config), 35)])
+    assert drawn[:16, 1].flatten().sort().values.tolist() == list(range(64))
+    assert not torch.equal(drawn[:16], drawn[16:32])
+    assert torch.equal(torch.stack(next(batches.endless(*sides, config, first=19))[:2]).cpu(), drawn[19])
+    sources, targets = drawn[:4].transpose(0, 1).flatten(1)
     assert torch.equal(sources.argsort(), targets.argsort()) == (coupling == "ot")  # in one dimension, OT sorts
 
 
@@ -88,8 +81,8 @@ def test_the_flow_learns_more_than_the_normalisation_gives(tmp_path):
 
 def test_latents_are_standardised(run):
     checkpoint = runs.load_checkpoint(run)
-    dataset = tasks.load(Config(**checkpoint["options"]))
-    x = torch.cat(latents.encode_once(sample.load_flow(run, checkpoint).codec, dataset["train"]))
+    dataset = tasks.load(tasks.stored_config(checkpoint["options"]))
+    x = latents.encode_all(sample.load_flow(run, checkpoint).codec, dataset["train"])
     assert x.mean(dim=(0, 2, 3)).abs().max() < 1e-4
     assert x.std() == pytest.approx(1, abs=0.02)
 
@@ -99,7 +92,7 @@ def test_autoencoder_and_latents_are_shared_until_the_data_changes(folder, tmp_p
     monkeypatch.setattr(train_vae, "fit", lambda *x: trained.append(1) or original(*x))
 
     def counts():
-        return len(trained), len(list((tmp_path / "cache/latents").glob("*.pt")))
+        return len(trained), len(list((tmp_path / "cache/latents").glob("*.f32"))) / 2  # training and validation
 
     first = fit("--data", folder, "--steps", 1)
     fit("--data", folder, "--steps", 1, "--seed", 1, "--coupling", "independent")

@@ -1,0 +1,83 @@
+"""What DDIB and SDEdit share: one flow from noise to images, told by a label which domain to draw (appendix D.3).
+
+It is trained by the loop of `train.py`, as standard flow matching for as many steps as our own flow would get.
+Both commands look for it in the same place, so whichever runs second finds it trained.
+"""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import config
+import guidance
+import held_out
+import latents
+import monitor
+import outputs
+import processes
+import sample
+import solvers
+import start
+import tasks
+import train
+from data import Split
+from latents import Latents
+from sample import Flow, Sampler
+
+STANDARD: dict[str, Any] = {"two_stage": 0.0, "source_noise": 1.0, "gamma_scale": 0.0, "coupling": "independent"}
+
+# (flow, sampler, x0, the source domain's label, the label to reach, noise) -> x1
+Method = Callable[[Flow, Sampler, Tensor, Tensor, Tensor, solvers.Noise], Tensor]
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    """The flags of train.py, less those that make a flow ours."""
+    flags = config.parser(description, list(tasks.TASKS), without={*STANDARD, "gamma", "out"})
+    flags.add_argument("--out", type=Path, required=True, metavar="DIR", help="where the images go")
+    flags.add_argument("--run", help="the generator's folder (default: under runs/, named after the options)")
+    flags.add_argument("--split", choices=["test", "val"], default="test", help="compare settings on val")
+    flags.add_argument("--solver-steps", type=config.COUNT, default=Sampler.steps, help="of Heun (default: 50)")
+    return flags
+
+
+def from_noise(run: start.Run, split: Split) -> train.Sides:
+    """Zeros as the sources, which unit source noise turns into N(0, I), and both domains as labelled targets.
+
+    The targets' classes keep their numbers, or share number 1 if there are none. The source domain comes last.
+    """
+    classes, sets = run.checkpoint["classes"], {side: split[side] for side in ("source", "target")}
+    x = latents.encode_all(run.codec, sets)
+    source_labels = torch.full((len(split["source"]),), run.checkpoint["unet"]["classes"])
+    labels = torch.cat([source_labels, guidance.numbers(split["target"], classes).clamp(min=1)])
+    return Latents(torch.zeros_like(x[:1]).expand_as(x), labels, labels), Latents(x, labels, labels)
+
+
+def main(args: argparse.Namespace, method: Method, record: dict[str, object], legs: int = 1) -> None:
+    """Train the generator or find it trained, then translate a split with `method`, which solves `legs` ODEs."""
+    outputs.check(args.out, None)
+    flags = {name: value for name, value in vars(args).items() if name in config.Config.__dataclass_fields__}
+    options = replace(tasks.configure(flags), out=args.run, **STANDARD)
+    with processes.joined(), start.open_run(options, "generator") as run:
+        val = monitor.validation_split(run.dataset)
+        ema = train.train(run, from_noise(run, run.dataset["train"]), from_noise(run, val), show=lambda *_: None)
+        if processes.rank() > 0:
+            return
+        flow, sampler = (
+            sample.make_flow(ema, run.codec, run.checkpoint),
+            Sampler("heun", args.solver_steps, options.seed),
+        )
+
+        def move(x0: Tensor, label: Tensor, noise: solvers.Noise) -> Tensor:
+            source_label = torch.full_like(label, run.checkpoint["unet"]["classes"])
+            return method(flow, sampler, x0, source_label, label.clamp(min=1), noise)
+
+        split = held_out.without_duplicates(held_out.load(run.folder, args.split))
+        (source,) = sample.aim([split["source"]], split["target"], flow.classes, None, sampler.seed)
+        generated = sample.translate(flow, source, split["target"].dtype, sampler, move)
+        record = asdict(sampler) | {"nfe": legs * sampler.nfe, "split": args.split} | record
+        outputs.write_all(args.out, record, [source], generated, split)

@@ -1,0 +1,65 @@
+"""Where the tensors live, and what makes a GPU fast. On a CPU, most of this does nothing.
+
+A GPU works through a queue while Python runs ahead and fills it. Whatever asks for a value (`.item()`, `if tensor`,
+a plain copy from the CPU) waits for the queue to drain and leaves the GPU idle, so a training step does none of that.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+WORTH_COMPILING = 10_000  # steps; a shorter run would spend longer on compiling than it saves
+RESIDENT_SHARE = 0.25  # of the free GPU memory may hold the latents
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+def pick() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def precise() -> torch.device:
+    """Where float64 can run, which Apple's GPUs lack."""
+    return torch.device("cpu") if pick().type == "mps" else pick()
+
+
+def place(network: Network) -> Network:
+    """Move a network to the device, in the memory layout that convolutions run fastest in."""
+    if pick().type == "cuda":
+        torch.set_float32_matmul_precision("high")  # TF32
+        torch.backends.cudnn.benchmark = True
+    return network.to(pick(), memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def mixed_precision() -> AbstractContextManager[Any]:
+    """Convolutions and attention in bf16. It has float32's range, so the loss needs no scaling."""
+    if pick().type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.autocast("cuda", torch.bfloat16)
+    return nullcontext()
+
+
+def compiled(network: nn.Module, steps: int) -> Any:
+    """The same network and weights, with its small operations fused. On a CPU that gains nothing."""
+    return torch.compile(network, dynamic=False) if pick().type == "cuda" and steps >= WORTH_COMPILING else network
+
+
+def send(x: Tensor, device: torch.device | None = None) -> Tensor:
+    """Copy to the device without waiting for it."""
+    device = device or pick()
+    return x.pin_memory().to(device, non_blocking=True) if x.is_cpu and device.type == "cuda" else x.to(device)
+
+
+def resident(x: Tensor) -> Tensor:
+    """On the GPU if it fits with room to spare. Otherwise it stays where it is, and batches are sent one by one."""
+    fits = pick().type == "cuda" and x.nbytes < RESIDENT_SHARE * torch.cuda.mem_get_info()[0]
+    return x.to(pick()) if fits else x
+
+
+def batch_size(shape: tuple[int, ...]) -> int:
+    """How many images of that shape to encode, translate or score at once."""
+    pixels = torch.cuda.mem_get_info()[1] // 2**14 if pick().type == "cuda" else 2**16
+    return min(256, 2 ** max(0, (pixels // (shape[-2] * shape[-1])).bit_length() - 1))

@@ -1,0 +1,78 @@
+"""A run's own copy of its validation and test images, so that it can be sampled and scored without the dataset.
+
+It is a .npz file with one array for each image, written and read an image at a time.
+"""
+
+import io
+import json
+import zipfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import storage
+from cli import UserError, note
+from data import Dataset, Images, Recipe, Split
+from runs import HELD_OUT
+
+INDEX = "index.json"
+
+
+def describe(images: Images) -> dict[str, Any]:
+    """All that a set knows, less its pixels."""
+    labels = {name: images.labels[name] for name in images.names if name in images.labels}
+    kept = {field: getattr(images, field) for field in ("names", "shape", "dtype", "paired", "duplicates")}
+    return kept | {"labels": labels, "recipe": asdict(images.recipe)}
+
+
+def save(run: Path, dataset: Dataset) -> None:
+    sets = {f"{split}/{side}": images for split in ("val", "test") for side, images in dataset[split].items()}
+    with storage.replacing(run / HELD_OUT) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(INDEX), json.dumps({key: describe(images) for key, images in sets.items()}))
+        for key, images in sets.items():
+            for number, image in enumerate(image for batch in images.batches() for image in batch.pixels()):
+                compact = images.dtype == "uint8" and not image.isnan().any()
+                with archive.open(zipfile.ZipInfo(f"{key}/{number}.npy"), "w", force_zip64=True) as member:
+                    np.save(member, (image.byte() if compact else image).numpy())
+
+
+def load(run: Path, split: str) -> Split:
+    damaged = UserError(f"{run / HELD_OUT} is damaged. The training command writes it again.")
+    try:
+        archive = zipfile.ZipFile(run / HELD_OUT)
+        index = json.loads(archive.read(INDEX))
+    except (zipfile.BadZipFile, KeyError):
+        raise damaged from None
+
+    def opened(key: str, fields: dict[str, Any]) -> Images:
+        number = {name: i for i, name in enumerate(fields["names"])}
+
+        def read(name: str) -> Tensor:
+            try:
+                return torch.from_numpy(np.load(io.BytesIO(archive.read(f"{key}/{number[name]}.npy")))).float()
+            except zipfile.BadZipFile:
+                raise damaged from None
+
+        restored: dict[str, Any] = {"names": fields["names"], "recipe": Recipe(**with_tuples(fields["recipe"]))}
+        return Images(read, **with_tuples(fields) | restored)
+
+    return {key.split("/")[1]: opened(key, fields) for key, fields in index.items() if key.startswith(split)}
+
+
+def with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+
+
+def without_duplicates(split: Split) -> Split:
+    unseen = {side: images.unseen() for side, images in split.items()}
+    if not all(unseen.values()):
+        raise UserError(
+            "all the held-out images of one side are training images too. Use --input or --keep-duplicates."
+        )
+    if count := len(split["source"].duplicates) + len(split["target"].duplicates):
+        note(f"Leaving out {count} images that duplicate a training image. --keep-duplicates keeps them.")
+    return unseen

@@ -1,0 +1,81 @@
+import json
+
+import pytest
+import torch
+from conftest import TINY, save_png, scores
+from test_classes import make_classes
+
+import data
+import runs
+import sample
+from baselines import ddib, sdedit
+from cli import UserError
+from sample import Flow, Sampler
+
+MEANS, STDS = torch.tensor([0.0, 2.0, -1.0]), torch.tensor([1.0, 1.5, 0.5])  # by label
+TARGET, SOURCE = torch.full((20_000,), 1), torch.full((20_000,), 2)
+
+
+def exact(x, t, label):
+    """The field from N(0, 1) to the label's Gaussian."""
+    mean, variance = MEANS[label], STDS[label] ** 2
+    return mean + (t * variance - (1 - t)) / ((1 - t) ** 2 + t**2 * variance) * (x - t * mean), None
+
+
+FLOW = Flow(exact, None, None, 1.0)
+
+
+def test_ddib_between_gaussians_is_the_monotone_map_and_returns_under_one_label():
+    x0 = -1 + 0.5 * torch.randn(20_000)
+    there, back = (ddib.ddib(FLOW, Sampler(), x0, SOURCE, label, None) for label in (TARGET, SOURCE))
+    torch.testing.assert_close(there, 2 + 3 * (x0 + 1), atol=0.01, rtol=0)
+    torch.testing.assert_close(back, x0, atol=0.002, rtol=0)
+
+
+@pytest.mark.parametrize("t0", [0, 0.6, 0.99])
+def test_sdedit_between_gaussians_has_its_closed_form(t0):
+    x0, z = torch.randn(2, 20_000)
+    expected = 2 + 1.5 * (t0 * (x0 - 2) + (1 - t0) * z) / ((1 - t0) ** 2 + (1.5 * t0) ** 2) ** 0.5
+    ours = sdedit.sdedit(FLOW, Sampler(), x0, SOURCE, TARGET, lambda _: z, t0)
+    torch.testing.assert_close(ours, expected, atol=0.005, rtol=0)
+
+
+def test_both_learn_a_known_change_from_one_generator(tmp_path, quick_features, capsys):
+    for side, half in [("A", slice(0, 4)), ("B", slice(4, 8))]:
+        for i in range(40):
+            image = torch.randint(20, (8, 8), dtype=torch.uint8)
+            image[half] += 200
+            save_png(tmp_path / f"data/train{side}/{i}.png", image.numpy())
+    flags = [
+        "--data",
+        "data",
+        "--vae",
+        "none",
+        "--steps",
+        "400",
+        "--width",
+        "16",
+        "--batch",
+        "16",
+        "--solver-steps",
+        "8",
+    ]
+    ddib.main([*flags, "--out", "ddib"])
+    (run,) = tmp_path.glob("runs/*")
+    trained = (run / runs.CHECKPOINT).stat().st_mtime_ns
+    sdedit.main([*flags, "--out", "sdedit", "--t0", "0.1"])
+    assert list(tmp_path.glob("runs/*")) == [run] and (run / runs.CHECKPOINT).stat().st_mtime_ns == trained
+    for method, nfe in [("ddib", 32), ("sdedit", 16)]:
+        result = scores(capsys, method)
+        assert result["fid"] < 0.1 * result["fid_source"]
+        assert json.loads((tmp_path / method / "sampling.json").read_text())["nfe"] == nfe
+    assert data.read_image(next(tmp_path.glob("ddib/generated/*"))).shape == (8, 8, 1)
+    with pytest.raises(UserError, match="baseline"):
+        sample.main([str(run), "--out", "out"])
+
+
+def test_a_generator_has_a_label_for_each_class_and_one_for_the_sources(tmp_path, quick_features, capsys):
+    root = make_classes(tmp_path / "data")
+    ddib.main([*TINY, "--data", str(root), "--classes", "--out", "out", "--run", "run", "--solver-steps", "1"])
+    assert runs.load_checkpoint(tmp_path / "run")["unet"]["classes"] == 4
+    assert len(scores(capsys, "out")["classes"]) == 3

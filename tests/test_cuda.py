@@ -1,0 +1,63 @@
+"""What only a GPU can show. All the other tests use it too, when there is one."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from conftest import ROOT, TINY, fit
+from test_classes import make_classes
+
+import devices
+import loop
+import runs
+import unet
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+FLAGS = ["--classes", "--width", "32", "--steps", "40", "--two-stage", "0.1"]
+
+
+def losses(run):
+    return runs.load_checkpoint(run)["losses"]
+
+
+@pytest.mark.parametrize(("coupling", "share"), [("independent", 0.25), ("grouped", 0)])
+def test_no_step_waits_for_the_gpu(coupling, share, tmp_path, monkeypatch):
+    """With the latents on the GPU, and with them on the disk."""
+    steps = loop.steps
+
+    def strict(label, *arguments, **options):
+        for step in steps(label, *arguments, **options):
+            torch.cuda.set_sync_debug_mode("error" if label == "flow" and 5 < step < 39 else "default")
+            yield step
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(loop, "steps", strict)
+    monkeypatch.setattr(devices, "RESIDENT_SHARE", share)
+    try:
+        run = fit("--data", make_classes(tmp_path / "data"), *FLAGS, "--coupling", coupling, "--accumulate", 2)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (losses(run) > 0).all()
+
+
+def test_the_unet_runs_in_bf16_with_fused_attention_and_returns_float32():
+    model, x = devices.place(unet.UNet(3, [64], 1)), torch.randn(2, 3, 8, 8, device="cuda")
+    seen = []
+    model.stem.register_forward_hook(lambda *call: seen.append(call[-1].dtype))
+    with devices.mixed_precision(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+        v, _ = model(x, torch.rand(2, device="cuda"))
+    assert (seen, v.dtype) == ([torch.bfloat16], torch.float32)
+
+
+@pytest.mark.slow
+def test_compiled_and_under_torchrun_it_learns_the_same(tmp_path, monkeypatch):
+    flags = ["--data", str(make_classes(tmp_path / "data")), *FLAGS, "--vae", "none"]
+    plain = losses(fit(*flags, "--out", "plain"))
+    (tmp_path / "compiled.py").write_text(
+        f"import sys; sys.path.insert(0, {str(ROOT)!r})\n"
+        "import cli, devices, train\ndevices.WORTH_COMPILING = 0\ncli.run(train.main)"
+    )
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "1", "--master-addr", "127.0.0.1"]
+    subprocess.run([*launcher, "compiled.py", *TINY, *flags, "--out", "shared", "--accumulate", "2"], check=True)
+    torch.testing.assert_close(losses(tmp_path / "shared"), plain, rtol=0.05, atol=0)

@@ -1,0 +1,94 @@
+"""A batch gives one gradient, however many processes and parts it is shared among."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from conftest import ROOT, TINY, fit
+from test_classes import make_classes
+
+import devices
+import processes
+import runs
+import train
+from cli import UserError
+
+FLAGS = ["--classes", "--two-stage", "0.3", "--batch", "8"]
+
+
+def torchrun(*arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        local = ["--master-addr", "127.0.0.1", "--master-port", str(unused.getsockname()[1])]
+    return [*launcher, *local, str(ROOT / "train.py"), *TINY, *FLAGS, *map(str, arguments)]
+
+
+def environment():
+    return os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def gradient(run):
+    """Adam's first moment is a running mean of the gradients."""
+    moments = runs.load_checkpoint(run)["optimiser"]["state"].values()
+    return torch.cat([moment["exp_avg"].flatten() for moment in moments])
+
+
+def assert_alike(run, other):
+    assert (gradient(run) - gradient(other)).norm() < 1e-3 * gradient(run).norm()
+    torch.testing.assert_close(runs.load_checkpoint(run)["losses"], runs.load_checkpoint(other)["losses"])
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "pick", lambda: torch.device("cpu"))
+    return make_classes(tmp_path / "data")
+
+
+@pytest.mark.skipif(torch.backends.mps.is_available(), reason="several processes need CUDA or a CPU alone")
+def test_two_processes_find_the_gradient_of_one_and_resume_its_run(data, tmp_path):
+    def launch(*arguments):
+        command = torchrun("--data", data, "--out", "two", "--two-stage", 0, *arguments)
+        return subprocess.run(
+            command, env=environment(), capture_output=True, text=True, check=True, timeout=240
+        ).stdout
+
+    def alone(out, steps):
+        return fit(*FLAGS, "--data", data, "--out", out, "--two-stage", 0, "--steps", steps)
+
+    assert launch("--steps", 3).count("Next:") == 1
+    assert_alike(tmp_path / "two", alone("one", 3))
+    alone("two", 4)
+    launch("--steps", 6, "--accumulate", 2)
+    assert_alike(tmp_path / "two", alone("one", 6))
+
+
+def test_accumulation_finds_the_same_gradient(data):
+    assert_alike(*(fit(*FLAGS, "--data", data, "--out", f"in{parts}", "--accumulate", parts) for parts in (1, 4)))
+    with pytest.raises(UserError, match="multiple of"):
+        fit(*FLAGS, "--data", data, "--accumulate", 3)
+
+
+def test_each_process_takes_its_own_rows_and_noise(monkeypatch):
+    batch, seen = train.examples(*torch.zeros(2, 8, 5), torch.zeros(8), train.Config(), False), []
+    monkeypatch.setattr(processes, "count", lambda: 2)
+    for rank in (0, 1):
+        monkeypatch.setattr(processes, "rank", lambda rank=rank: rank)
+        processes.backward(lambda _, *part: seen.append(part[-1]) or torch.ones(2, requires_grad=True), None, batch, 2)
+    assert len(seen) == 4
+    assert torch.cat(seen).unique().tolist() == batch[-1].unique().tolist()
+
+
+@pytest.mark.slow
+def test_stopping_torchrun_saves_the_step_that_it_was_at(data, tmp_path):
+    command = torchrun("--data", data, "--out", "run", "--steps", 100_000, "--save-every", 100_000, "--two-stage", 2e-5)
+    process = subprocess.Popen(command, env=environment(), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    while not (tmp_path / "run/samples.png").exists() and process.poll() is None:
+        time.sleep(0.1)
+    process.send_signal(signal.SIGTERM)
+    said = process.communicate()[1]
+    assert f"saved at step {runs.load_checkpoint(tmp_path / 'run')['step']}." in said
