@@ -12,6 +12,7 @@ from torch import Tensor
 
 import couplings
 import devices
+import views
 from config import Config
 from latents import Latents
 from storage import seed_from
@@ -39,11 +40,14 @@ def epoch(sources: Latents, targets: Latents, config: Config, pool: int, number:
         i = j
     if config.coupling == "grouped":
         i = couplings.grouped(sources.groups, targets.groups[j], generator)
+    side = targets.x.shape[-1]
     for some_i, some_j in zip(i.split(pool), j.split(pool), strict=True):
-        x0, x1, labels = sources[some_i], targets[some_j], targets.labels[some_j]
         if config.coupling == "ot":
-            x0 = x0[couplings.ot(x0, x1, labels)]
-        yield from zip(*(x.split(config.batch) for x in (x0, x1, devices.send(labels))), strict=True)
+            some_i = some_i[couplings.ot(sources.take(some_i), targets.take(some_j), targets.labels[some_j])]
+        for these, those in zip(some_i.split(config.batch), some_j.split(config.batch), strict=True):
+            view = views.draw(side, config.cropped(side), config.flips, generator)
+            x0, x1 = sources.take(these, view.turn), targets.take(those, view.turn)
+            yield view.cut(x0), view.cut(x1), devices.send(targets.labels[those])
 
 
 def endless(sources: Latents, targets: Latents, config: Config, first: int = 0) -> Iterator[Batch]:

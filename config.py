@@ -58,6 +58,10 @@ class Config:
     )
     size: int | None = option(None, "side in pixels (default: the images' own, up to 64)", type=number(int, 4, 2049))
     bands: tuple[int, ...] | None = option(None, "bands to use, counted from 0", type=band_list, metavar="I,J,K")
+    crop: int | None = option(
+        None, "train on random squares of this side, in pixels", type=number(int, 4), metavar="PX"
+    )
+    flips: bool = option(False, "train on turned and mirrored images too", action=argparse.BooleanOptionalAction)
     max_train: int | None = option(None, "train on at most this many images a side", type=COUNT)
 
     two_stage: float = option(
@@ -85,15 +89,23 @@ class Config:
     save_every: int = option(250, "steps between checkpoints", type=COUNT)
     seed: int = option(0, "seed of the flow's weights, batches and noise", type=number(int, 0))
 
+    # What sample.py uses unless told otherwise. A preset may set them; they have no flags here.
+    solver: str = "heun"
+    kappa: float = 0.0
+
     def steps_per_epoch(self, targets: int) -> int:
         return math.ceil(targets / self.batch)
+
+    def cropped(self, side: int) -> int:
+        """The side of a training crop, on a grid of which the whole image takes `side` positions."""
+        return min(side, math.ceil(side * self.crop / self.size)) if self.crop and self.size else side
 
 
 def parser(description: str | None, tasks: Sequence[str], without: Container[str] = ()) -> Parser:
     """It returns only the options that were typed, so that a preset can fill in the rest."""
     flags = Parser(description)
     length = flags.add_mutually_exclusive_group()
-    for f in (f for f in fields(Config) if f.name not in without):
+    for f in (f for f in fields(Config) if f.metadata and f.name not in without):
         flag = dict(f.metadata)
         flag["help"] = flag["help"].format(tasks=", ".join(tasks)) + (f" (default: {f.default})" if f.default else "")
         group = length if f.name in ("steps", "epochs") else flags

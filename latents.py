@@ -5,8 +5,9 @@
 The injected noises are measured against data of unit variance, which is why each latent channel is standardised.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import product
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from tqdm import tqdm
 import devices
 import guidance
 import storage
+import views
 from cli import UserError
 from data import Images, Split, repeat_channels
 from scales import Scale, denormalise, normalise
@@ -39,15 +41,17 @@ class Codec:
 class Latents:
     """One side's images as points of the flow's space."""
 
-    x: Tensor  # (N, C, H, W), on the GPU or mapped from the disk
+    x: Tensor  # (turns, N, C, H, W), on the GPU or mapped from the disk
     labels: Tensor  # (N,) numbers on the CPU, as are the groups
     groups: Tensor
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, indices: Tensor) -> Tensor:
-        return devices.send(self.x[devices.send(indices, self.x.device)])
+    def take(self, indices: Tensor, turn: int = 0) -> Tensor:
+        """Pixels can be turned now. A mirrored latent is not the mirrored image's, so those were all encoded."""
+        stored, now = (turn, 0) if len(self.x) > 1 else (0, turn)
+        return views.turned(devices.send(self.x[stored][devices.send(indices, self.x.device)]), now)
 
 
 @torch.no_grad()
@@ -87,27 +91,28 @@ def make_codec(
     return replace(codec, mean=mean[:, None, None], std=std[:, None, None].clamp(min=LEAST_STD))
 
 
-def encode_all(codec: Codec, sets: Split) -> Tensor:
-    """The sets one after the other. All runs on the same images and autoencoder share the work."""
-    batches = ((side, batch) for side, x in sets.items() for batch in x.batches(devices.batch_size(x.shape)))
-    count, (side, images) = sum(map(len, sets.values())), next(iter(sets.items()))
+def encode_all(codec: Codec, split: Split, flips: bool = False) -> Tensor:
+    """(turns, N, C, H, W): the sources, then the targets. Runs on the same images and autoencoder share the work."""
+    sets = {side: split[side] for side in ("source", "target")}
+    turns, count = views.TURNS if flips and codec.vae else 1, sum(map(len, sets.values()))
 
-    def encoded() -> Any:
-        with tqdm(desc="encoding", total=count, unit="image", delay=2, mininterval=1, leave=False) as bar:
-            for side, batch in batches:
-                yield encode(codec, batch.pixels(), side)
-                bar.update(len(batch))
+    def encoded() -> Iterator[Tensor]:
+        with tqdm(desc="encoding", total=turns * count, unit="image", delay=2, mininterval=1, leave=False) as bar:
+            for turn, (side, images) in product(range(turns), sets.items()):
+                for batch in images.batches(devices.batch_size(images.shape)):
+                    yield encode(codec, views.turned(batch.pixels(), turn), side)
+                    bar.update(len(batch))
 
     weights = codec.vae.state_dict() if codec.vae else None
-    key = storage.digest(to_plain(codec), weights, {side: images.fingerprint() for side, images in sets.items()})
-    shape = (count, *encode(codec, images.first(1).pixels(), side).shape[1:])
+    key = storage.digest(to_plain(codec), weights, turns, [images.fingerprint() for images in sets.values()])
+    shape = (turns, count, *encode(codec, sets["target"].first(1).pixels(), "target").shape[1:])
     return devices.resident(storage.cached_array("latents", key, shape, encoded()))
 
 
-def encode_once(codec: Codec, split: Split, classes: Sequence[str]) -> tuple[Latents, Latents]:
+def encode_once(codec: Codec, split: Split, classes: Sequence[str], flips: bool = False) -> tuple[Latents, Latents]:
     """The sources and the targets."""
     sources, targets = split["source"], split["target"]
-    x0, x1 = encode_all(codec, {"source": sources, "target": targets}).split([len(sources), len(targets)])
+    x0, x1 = encode_all(codec, split, flips).split([len(sources), len(targets)], dim=1)
     number = {group: i for i, group in enumerate(sorted({"", *sources.groups.values(), *targets.groups.values()}))}
 
     def describe(x: Tensor, images: Images) -> Latents:

@@ -9,9 +9,10 @@ Encode the source, add the noise that training added to it, follow the learned f
 import argparse
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,6 +58,8 @@ class Sampler:
     steps: int = 50
     seed: int = 0
     guidance: float = 1.0
+    kappa: float = 0.0  # of the sigmoid time grid; 0 is the linear one
+    reverse: bool = False
 
     @property
     def nfe(self) -> int:
@@ -84,8 +87,11 @@ def follow(flow: Flow, sampler: Sampler, x: Tensor, label: Tensor, grid: Tensor,
 
 def transport(flow: Flow, sampler: Sampler, x0: Tensor, label: Tensor, noise: solvers.Noise) -> Tensor:
     """Algorithm 2, in the flow's own space."""
+    grid = solvers.sigmoid_grid(sampler.steps, sampler.kappa)
+    if sampler.reverse:  # an ODE can be followed either way
+        return follow(flow, sampler, x0, label, grid.flip(0), noise)
     x = perturb_source(x0, noise(x0), flow.source_noise, flow.stage_one)  # lines 1 to 3
-    return follow(flow, sampler, x, label, solvers.linear_grid(sampler.steps), noise)
+    return follow(flow, sampler, x, label, grid, noise)
 
 
 def noise_for(names: Sequence[str], seed: int) -> solvers.Noise:
@@ -97,10 +103,11 @@ def noise_for(names: Sequence[str], seed: int) -> solvers.Noise:
 def translate(flow: Flow, source: Images, dtype: str, sampler: Sampler, move: Move | None = None) -> Iterator[Images]:
     """Batches in the target's units and number type. A source's label is the class to turn it into."""
     move = move or partial(transport, flow, sampler)
+    start, end = ("target", "source") if sampler.reverse else ("source", "target")
     for batch in source.batches(devices.batch_size(source.shape)):
-        x0, label = latents.encode(flow.codec, batch.pixels(), "source"), guidance.numbers(batch, flow.classes)
+        x0, label = latents.encode(flow.codec, batch.pixels(), start), guidance.numbers(batch, flow.classes)
         x1 = move(x0, devices.send(label), noise_for(batch.names, sampler.seed))
-        yield data.in_memory(latents.decode(flow.codec, x1, source.shape[1:]), batch.names, dtype)
+        yield data.in_memory(latents.decode(flow.codec, x1, source.shape[1:], end), batch.names, dtype)
 
 
 def make_flow(model: UNet, codec: Codec, checkpoint: runs.Plain, stage_one: bool = False) -> Flow:
@@ -152,6 +159,31 @@ def read_inputs(path: Path, like: Images) -> list[Images]:
     return sources
 
 
+def add_sampler_flags(parser: argparse.ArgumentParser) -> None:
+    names = [*solvers.ODE_SOLVERS, *solvers.SDE_SOLVERS]
+    parser.add_argument("--solver", choices=names, help="default: heun, or euler for a paired run")
+    parser.add_argument("--steps", type=COUNT, help="of the solver (default: 50)")
+    parser.add_argument(
+        "--kappa", type=AMOUNT, help="of the sigmoid time grid (default: 0, linear; 10 for a paired run)"
+    )
+    parser.add_argument("--seed", type=number(int, 0), default=Sampler.seed, help="of the noise (default: %(default)s)")
+
+
+def choose_sampler(options: runs.Plain, flags: dict[str, Any]) -> Sampler:
+    """The run's own way of sampling, under the flags that were given."""
+    given = {field.name: flags[field.name] for field in fields(Sampler) if flags.get(field.name) is not None}
+    sampler = replace(Sampler(options["solver"], kappa=options["kappa"]), **given)
+    if sampler.solver in solvers.SDE_SOLVERS and options["gamma_scale"] == 0:
+        raise UserError("an SDE needs the score, which a run with --gamma-scale 0 does not have. Use --solver heun.")
+    if sampler.reverse and options["source_noise"]:
+        raise UserError("--reverse would end on noisy sources, where this flow starts. Train with --source-noise 0.")
+    if sampler.reverse and sampler.solver in solvers.SDE_SOLVERS:
+        raise UserError("--reverse follows the ODE. Use --solver heun or euler.")
+    if sampler.reverse and options["classes"]:
+        raise UserError("--reverse does not know each image's class. Train without --classes.")
+    return sampler
+
+
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = cli.Parser(__doc__)
     parser.add_argument("run", type=Path, help="the folder that train.py wrote")
@@ -159,10 +191,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     images = parser.add_mutually_exclusive_group()
     images.add_argument("--input", type=Path, metavar="FILE|FOLDER", help="translate these in place of a split")
     images.add_argument("--split", choices=["test", "val"], help="default: test. Compare settings on val")
-    names = [*solvers.ODE_SOLVERS, *solvers.SDE_SOLVERS]
-    parser.add_argument("--solver", choices=names, default=Sampler.solver, help="default: %(default)s")
-    parser.add_argument("--steps", type=COUNT, default=Sampler.steps, help="solver steps (default: %(default)s)")
-    parser.add_argument("--seed", type=number(int, 0), default=Sampler.seed, help="of the noise (default: %(default)s)")
+    add_sampler_flags(parser)
+    parser.add_argument("--reverse", action="store_true", help="from the targets to the sources")
     parser.add_argument("--class", dest="label", metavar="NAME", help="default: all, in the targets' proportions")
     parser.add_argument("--guidance", type=AMOUNT, default=1.0, metavar="W", help="towards the class; 1 is off")
     parser.add_argument("--keep-duplicates", action="store_true", help="keep held-out images that were trained on")
@@ -171,17 +201,17 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def main(argv: Sequence[str]) -> None:
     args = parse(argv)
-    sampler = Sampler(args.solver, args.steps, args.seed, args.guidance)
     outputs.check(args.out, args.input)
     checkpoint = runs.load_checkpoint(args.run)
-    if sampler.solver in solvers.SDE_SOLVERS and checkpoint["options"]["gamma_scale"] == 0:
-        raise UserError("an SDE needs the score, which a run with --gamma-scale 0 does not have. Use --solver heun.")
+    sampler = choose_sampler(checkpoint["options"], vars(args))
     if (args.label is not None or sampler.guidance != 1) and not checkpoint["classes"]:
         raise UserError("--class and --guidance need a run that was trained with --classes.")
     flow, split = load_flow(args.run, checkpoint), held_out.load(args.run, args.split or "test")
     label = None if args.label is None else find_class(args.label, flow.classes)
     if not (args.input or args.keep_duplicates):
         split = held_out.without_duplicates(split)
+    if sampler.reverse:
+        split = {"source": split["target"], "target": split["source"]}
     if label and not args.input:
         split = of_class(split, label)
     sources = read_inputs(args.input, split["source"]) if args.input else [split["source"]]

@@ -28,6 +28,17 @@ def linear_grid(steps: int) -> Tensor:
     return torch.linspace(0, 1, steps + 1)
 
 
+def sigmoid_grid(steps: int, kappa: float) -> Tensor:
+    """FlowEO's Equation 4: short steps near both ends. As kappa goes to 0, it becomes the linear grid.
+
+    Written with sig(x) = (1 + tanh(x / 2)) / 2, so that a small kappa does not subtract nearly equal numbers.
+    """
+    if kappa == 0:
+        return linear_grid(steps)
+    bent = (kappa / 2 * (linear_grid(steps).double() - 0.5)).tanh()
+    return ((bent - bent[0]) / (bent[-1] - bent[0])).float()
+
+
 def euler(v: Field, x: Tensor, grid: Tensor) -> Iterator[Tensor]:
     """First order: follow the slope at the start of the step. 1 NFE per step."""
     for t, s in pairwise(grid):

@@ -98,6 +98,6 @@ def begin(config: Config, method: str, train: Split, start: Start | None, folder
     targets = train["target"]
     classes = sorted({targets.labels[name] for name in targets.names}) if config.classes else []
     labels = len(classes) if method == "flow" else max(1, len(classes)) + 1  # a generator draws sources too
-    shape = unet.architecture(channels, side, config.width) | {"classes": labels}
+    shape = unet.architecture(channels, config.cropped(side), config.width) | {"classes": labels}
     history = {"step": 0, "losses": torch.zeros(0, 2), "held_out_losses": {}}
     return {"codec": latents.to_plain(codec), "unet": shape, "classes": classes} | history

@@ -30,6 +30,7 @@ import processes
 import runs
 import start
 import tasks
+from batches import Batch
 from cli import note
 from config import Config, parser
 from guidance import drop_labels
@@ -62,10 +63,24 @@ def losses(model: Model, x_t: Tensor, t: Tensor, label: Tensor, velocity: Tensor
     return torch.stack([F.mse_loss(v, velocity), F.mse_loss(eta, z)])  # Equations 9 and 11
 
 
+def make_optimiser(model: UNet, config: Config) -> torch.optim.AdamW:
+    return torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=config.weight_decay, fused=True)
+
+
+def update(
+    network: Model, optimiser: torch.optim.AdamW, batch: Batch, config: Config, step: int, stage_one: bool
+) -> Tensor:
+    """One step of Algorithm 1 on a coupled batch. Returns its two losses."""
+    found = processes.backward(losses, network, examples(*batch, config, stage_one), config.accumulate)
+    loop.descend(optimiser, config.lr * loop.warm_up(step))
+    return found
+
+
 @torch.no_grad()
 def held_out_losses(model: Model, val: Sides, config: Config, stage_one: bool, pool: int) -> list[float]:
     """The same over one epoch of the validation split, always with the same times and noise."""
     torch.manual_seed(0)
+    config = replace(config, flips=False)
     if config.coupling == "grouped":  # a small split may lack a group's sources
         config = replace(config, coupling="independent")
     found = []
@@ -81,7 +96,7 @@ def train(run: start.Run, training: Sides, val: Sides, show: Callable[[UNet, boo
     torch.manual_seed(seed_from(config.seed, "weights"))
     model = devices.place(UNet(**checkpoint["unet"]))
     ema = copy.deepcopy(model)
-    optimiser = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=config.weight_decay, fused=True)
+    optimiser = make_optimiser(model, config)
     parts = {"model": model, "ema": ema, "optimiser": optimiser}
     first = loop.restore(parts, checkpoint) if checkpoint["step"] else 0
     history = F.pad(checkpoint["losses"], (0, 0, 0, config.steps - first)).to(devices.pick())  # (steps, 2)
@@ -94,9 +109,7 @@ def train(run: start.Run, training: Sides, val: Sides, show: Callable[[UNet, boo
     coupled = batches.endless(*training, config, first)
     for step in loop.steps("flow", first, config.steps, config.seed, config.save_every, save):
         stage_one = step < boundary
-        batch = examples(*next(coupled), config, stage_one)
-        history[step] = processes.backward(losses, network, batch, config.accumulate)
-        loop.descend(optimiser, config.lr * loop.warm_up(step))
+        history[step] = update(network, optimiser, next(coupled), config, step, stage_one)
         loop.update_ema(ema, model, step if stage_one else step - boundary)  # each stage starts its own average
 
         done = step + 1
@@ -120,7 +133,7 @@ def main(argv: Sequence[str]) -> Path:
         def show(ema: UNet, stage_one: bool) -> None:
             monitor.draw_samples(run.folder, make_flow(ema, run.codec, run.checkpoint, stage_one), val, run.checkpoint)
 
-        ema = train(run, encode(run.dataset["train"]), encode(val), show)
+        ema = train(run, encode(run.dataset["train"], flips=config.flips), encode(val), show)
         if processes.rank() == 0:
             monitor.conclude(run.folder, make_flow(ema, run.codec, run.checkpoint), val)
     return run.folder

@@ -45,16 +45,15 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return flags
 
 
-def from_noise(run: start.Run, split: Split) -> train.Sides:
+def from_noise(run: start.Run, split: Split, flips: bool = False) -> train.Sides:
     """Zeros as the sources, which unit source noise turns into N(0, I), and both domains as labelled targets.
 
     The targets' classes keep their numbers, or share number 1 if there are none. The source domain comes last.
     """
-    classes, sets = run.checkpoint["classes"], {side: split[side] for side in ("source", "target")}
-    x = latents.encode_all(run.codec, sets)
+    classes, x = run.checkpoint["classes"], latents.encode_all(run.codec, split, flips)
     source_labels = torch.full((len(split["source"]),), run.checkpoint["unet"]["classes"])
     labels = torch.cat([source_labels, guidance.numbers(split["target"], classes).clamp(min=1)])
-    return Latents(torch.zeros_like(x[:1]).expand_as(x), labels, labels), Latents(x, labels, labels)
+    return Latents(torch.zeros_like(x[:, :1]).expand_as(x), labels, labels), Latents(x, labels, labels)
 
 
 def main(args: argparse.Namespace, method: Method, record: dict[str, object], legs: int = 1) -> None:
@@ -64,7 +63,9 @@ def main(args: argparse.Namespace, method: Method, record: dict[str, object], le
     options = replace(tasks.configure(flags), out=args.run, **STANDARD)
     with processes.joined(), start.open_run(options, "generator") as run:
         val = monitor.validation_split(run.dataset)
-        ema = train.train(run, from_noise(run, run.dataset["train"]), from_noise(run, val), show=lambda *_: None)
+        ema = train.train(
+            run, from_noise(run, run.dataset["train"], options.flips), from_noise(run, val), show=lambda *_: None
+        )
         if processes.rank() > 0:
             return
         flow, sampler = (

@@ -7,7 +7,20 @@ from typing import Any
 from cli import UserError, note
 from config import VAE_STEPS, Config
 from data import Dataset
-from tasks import bbbc, folder, galaxies, galaxiesml, mimic, seasonet, yosemite
+from tasks import (
+    bbbc,
+    folder,
+    galaxies,
+    galaxiesml,
+    mimic,
+    reben,
+    rivers,
+    seasonet,
+    sen1floods11,
+    spacenet6,
+    spacenet8,
+    yosemite,
+)
 
 TASKS: dict[str, ModuleType] = {  # any other --data is a folder
     "galaxies": galaxies,
@@ -16,18 +29,24 @@ TASKS: dict[str, ModuleType] = {  # any other --data is a folder
     "seasonet": seasonet,
     "yosemite": yosemite,
     "mimic": mimic,
+    "rivers": rivers,
+    "sen1floods11": sen1floods11,
+    "spacenet6": spacenet6,
+    "spacenet8": spacenet8,
+    "reben": reben,
 }
 
 
 def configure(flags: dict[str, Any]) -> Config:
     """Default < the task's preset < flag."""
-    preset = dict(TASKS.get(flags["data"], folder).PRESET)
+    paired = flags.get("paired", False) or flags.get("coupling") == "paired"
+    preset = dict(TASKS[flags["data"]].PRESET if flags["data"] in TASKS else folder.PAIRED if paired else folder.PRESET)
     if "steps" in flags:
         preset.pop("epochs", None)
     if flags.get("vae") in VAE_STEPS and flags["vae"] != preset.get("vae", "train"):
         preset.pop("vae_steps", None)  # they were meant for another autoencoder
     options = preset | flags
-    options["paired"] = options.get("paired", False) or options.get("coupling") == "paired"
+    options["paired"] = paired or options.get("coupling") == "paired"
     options.setdefault("vae_steps", VAE_STEPS.get(options.get("vae", "train"), 0))
     return Config(**options)
 

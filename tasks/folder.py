@@ -1,7 +1,7 @@
 """Your own images: a folder with trainA/ (source) and trainB/ (target), and optionally testA/ and testB/.
 
 With --classes, the subfolders of trainB/ are classes. With --coupling grouped, the next subfolders on both sides
-are groups, as in trainA/plate1/ and trainB/dose5/plate1/.
+are groups, as in trainA/plate1/ and trainB/dose5/plate1/. `pairs.py` finds partners and masks.
 """
 
 from pathlib import Path, PurePosixPath
@@ -15,9 +15,10 @@ from config import Config
 from data import Dataset, Recipe
 from listing import find_images
 from survey import Entry, file_entry
-from tasks import splits
+from tasks import pairs, splits
 
 PRESET: dict[str, Any] = {}  # the defaults in config.py were chosen for this task
+PAIRED: dict[str, Any] = {"coupling": "paired", "vae": "none", "flips": True, "solver": "euler", "kappa": 10.0}
 SIDES = {"source": "A", "target": "B"}
 LARGEST_DEFAULT_SIZE = 64  # what a CPU trains in well under an hour
 
@@ -38,7 +39,7 @@ def load_folder(root: Path, config: Config) -> Dataset:
         if side not in given["train"]:
             raise UserError(f"{root} has no train{letter}/. Put the sources in trainA/ and the targets in trainB/.")
     wanted = {"val": list(SIDES), "test": [side for side in SIDES if side not in given["test"]]}
-    listing = splits.hold_out(given["train"], dict(wanted))
+    listing = splits.hold_out(given["train"], dict(wanted), splits.by_name if config.paired else splits.alone)
     listing["test"] |= given["test"]
 
     shapes = {side: peek(entries) for side, entries in given["train"].items()}
@@ -47,7 +48,7 @@ def load_folder(root: Path, config: Config) -> Dataset:
     if config.size is None and size < short_side:
         note(f"Shrinking the images from about {short_side} px to {size} px. --size changes that.")
     bands = assign_bands(config.bands, {side: found[0][0] for side, found in shapes.items() if found})
-    return splits.finish(listing, config, size, Recipe(bands.get("source")), Recipe(bands.get("target")))
+    return splits.finish(listing, config, size, Recipe(bands.get("source")), Recipe(bands.get("target")), config.paired)
 
 
 def subfolder(root: Path, name: str) -> Path | None:
@@ -70,7 +71,10 @@ def list_split(root: Path, split: str, config: Config, spellings: dict[str, str]
         return file_entry(name, path, **found)
 
     folders = {side: folder for side, letter in SIDES.items() if (folder := subfolder(root, split + letter))}
-    return {side: [entry(*item, side) for item in find_images(folder).items()] for side, folder in folders.items()}
+    sides = {side: [entry(*item, side) for item in find_images(folder).items()] for side, folder in folders.items()}
+    if (masks := subfolder(root, f"{split}Masks")) and any(masks.iterdir()):
+        sides = pairs.with_masks(sides, masks)
+    return pairs.pair_up(sides, split) if config.paired and sides else sides
 
 
 def peek(entries: list[Entry]) -> list[torch.Size]:

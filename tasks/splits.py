@@ -24,6 +24,10 @@ def alone(side: str, entry: Entry) -> Hashable:
     return side, entry.name
 
 
+def by_name(_: str, entry: Entry) -> Hashable:
+    return entry.name
+
+
 def hold_out(sides: Sides, wanted: dict[str, Sequence[str]], unit: Unit = alone) -> Listing:
     """Move a tenth of the entries to each `wanted` split, for the sides that it lists. The rest are "train"."""
     units: dict[Hashable, list[tuple[str, Entry]]] = defaultdict(list)
@@ -77,5 +81,8 @@ def finish(
             if not entries:
                 raise UserError(f"--data {config.data} has no {side} images in its {name} split.")
     train = {side: at_most(entries, config.max_train) for side, entries in listing["train"].items()}
+    if paired:
+        chosen = {entry.name for entry in train["target"]}
+        train["source"] = [entry for entry in listing["train"]["source"] if entry.name in chosen]
     listing = {"train": train, "val": listing["val"], "test": listing["test"]}
     return survey.gather(listing, config.size or size, {"source": source, "target": target}, paired)

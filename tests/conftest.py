@@ -55,7 +55,7 @@ def contents(folder):
 def numbered(count, labels=None, groups=None):
     """Latents that hold their own index."""
     none = torch.zeros(count, dtype=torch.long)
-    x = torch.arange(count).float().reshape(-1, 1, 1, 1)
+    x = torch.arange(count).float().reshape(1, -1, 1, 1, 1)
     return Latents(x, none if labels is None else labels, none if groups is None else groups)
 
 

@@ -82,7 +82,7 @@ def test_the_flow_learns_more_than_the_normalisation_gives(tmp_path):
 def test_latents_are_standardised(run):
     checkpoint = runs.load_checkpoint(run)
     dataset = tasks.load(tasks.stored_config(checkpoint["options"]))
-    x = latents.encode_all(sample.load_flow(run, checkpoint).codec, dataset["train"])
+    x = latents.encode_all(sample.load_flow(run, checkpoint).codec, dataset["train"])[0]
     assert x.mean(dim=(0, 2, 3)).abs().max() < 1e-4
     assert x.std() == pytest.approx(1, abs=0.02)
 
