@@ -71,6 +71,9 @@ class Config:
     source_noise: float = option(0.1, "injection 2: noise on the source; 1 in the paper", type=AMOUNT)
     gamma: str = option("sin2", "injection 3: shape of the interpolant noise", choices=["sin2", "sqrt", "quadratic"])
     gamma_scale: float = option(0.1, "injection 3: its scale a; 1 in the paper", type=AMOUNT)
+    times: str = option(
+        "middle", "where t is drawn most often; uniform in the papers", choices=["uniform", "middle", "early"]
+    )
     coupling: str = option("ot", "which source meets which target", choices=["independent", "grouped", "paired", "ot"])
 
     vae: str = option("train", "the autoencoder: train, none (pixels), kl-f4, kl-f4-scratch, taesd3 or a file")

@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import scales
+from cli import UserError
 from formats import decode
 from formats import read_image as read_image  # the public way to read one file
 from storage import digest
@@ -134,8 +135,16 @@ def in_parallel(function: Callable[[Any], Any], items: Sequence[Any]) -> list[An
         return [result for results in pool.map(lambda share: list(map(function, share)), shares) for result in results]
 
 
-def load(path: Path) -> Loaded:
+def require_bands(bands: Sequence[int], available: int, path: Path) -> list[int]:
+    if max(bands) >= available:
+        raise UserError(f"{path}: it has bands 0 to {available - 1}, and no band {max(bands)}")
+    return list(bands)
+
+
+def load(path: Path, bands: Sequence[int] | None = None) -> Loaded:
     image = decode(path)
+    if bands:
+        image = image[..., require_bands(bands, image.shape[2], path)]
     with np.errstate(over="ignore"):  # float64's largest value marks no-data, and becomes NaN below
         pixels = torch.from_numpy(np.ma.filled(image.astype(np.float32), np.nan)).permute(2, 0, 1)
     return pixels.masked_fill_(pixels.isinf(), torch.nan), image.dtype

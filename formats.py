@@ -6,7 +6,7 @@ The libraries decode. This file adds only what the tags ask for: orientation, pa
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image
@@ -187,16 +187,23 @@ def write_image(folder: Path, name: str, image: np.ndarray) -> Path:
             pixels = np.dstack([pixels, np.uint8(255) * ~missing.any(axis=2)])  # no-data is transparent
         Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(path)
         return path
-    tags = []
+    write_tiff(path, image)
+    return path
+
+
+def write_tiff(file: Path | BinaryIO, image: np.ndarray, tags: Sequence[tuple[Any, ...]] = ()) -> None:
+    pixels, missing = np.ma.getdata(image), np.ma.getmaskarray(image)
     if missing.any():  # only integers come masked; their no-data takes the end of the range that is not in use
         limits = np.iinfo(image.dtype)
         code = limits.min if pixels[~missing].min(initial=limits.max) > limits.min else limits.max
-        pixels, tags = np.ma.filled(image, code), [(GDAL_NODATA, "s", 0, str(code))]
+        pixels = np.where(missing, code, pixels.clip(max=limits.max - (code == limits.max)))  # if both are, make room
+        tags = [*tags, (GDAL_NODATA, "s", 0, str(code))]
+    elif pixels.dtype.kind == "f" and np.isnan(pixels).any():
+        tags = [*tags, (GDAL_NODATA, "s", 0, "nan")]
     need("tifffile", "TIFF").imwrite(
-        path,
+        file,
         pixels[..., 0] if pixels.shape[2] == 1 else pixels,
         photometric="rgb" if pixels.shape[2] == 3 else "minisblack",
         planarconfig="contig" if pixels.shape[2] > 1 else None,
         extratags=tags,
     )
-    return path

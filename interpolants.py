@@ -64,9 +64,18 @@ def make_gamma(name: str, a: float) -> Schedule:
     return gamma
 
 
-def draw_times(x: Tensor) -> Tensor:
-    """One uniform time for each item of the batch x."""
-    return torch.empty(len(x), device=x.device).uniform_(T_MARGIN, 1 - T_MARGIN)
+# Where along the path to practise. Any density that covers (0, 1) has the same best v, so this only decides where a
+# small network spends its effort. Each entry maps a uniform u to a time.
+TIMES: dict[str, Callable[[Tensor], Tensor]] = {
+    "uniform": lambda u: u,  # both papers
+    "middle": lambda u: (2**0.5 * (2 * u - 1).erfinv()).sigmoid(),  # logit-normal: where unpaired paths cross
+    "early": lambda u: u**3,  # with pairs, x_t soon gives x1 away, so only the first moments teach translation
+}
+
+
+def draw_times(x: Tensor, density: str = "uniform") -> Tensor:
+    """One time for each item of the batch x."""
+    return TIMES[density](torch.empty(len(x), device=x.device).uniform_(T_MARGIN, 1 - T_MARGIN)).clamp(min=T_MARGIN)
 
 
 def perturb_source(x0: Tensor, z: Tensor, noise: float, stage_one: bool = False) -> Tensor:

@@ -9,6 +9,7 @@ It only ever shows one call's work. An earlier call's files move to earlier/1, e
 """
 
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -28,7 +29,7 @@ from listing import output_names
 from pictures import COLUMNS, draw_grid, to_rgb
 
 RECORD, CLASSES, STAGING, EARLIER = "sampling.json", "classes.json", ".unfinished", "earlier"
-ENTRIES = ["generated", "source", "target", "truth", "previews", "grid.png", CLASSES, RECORD]
+ENTRIES = ["generated", "source", "target", "truth", "previews", "grid.png", "adapt.png", CLASSES, RECORD]
 
 
 def check(out: Path, inputs: Path | None) -> None:
@@ -71,11 +72,13 @@ def move(entries: list[str], old: Path, new: Path) -> None:
 
 
 def write_all(
-    out: Path, record: dict[str, Any], sources: list[Images], generated: Iterable[Images], split: Split
+    out: Path, run: Path, record: dict[str, Any], sources: list[Images], generated: Iterable[Images], split: Split
 ) -> None:
     """Save the translations of `sources` as they come. If those are a split's, save the split beside them."""
     names, targets = [name for images in sources for name in images.names], split["target"]
-    with fresh(out, record | {"paired": targets.paired}) as folder:
+    with fresh(
+        out, record | {"paired": targets.paired, "run": os.path.relpath(run.resolve(), out.resolve())}
+    ) as folder:
         with tqdm(desc="translating", total=len(names), unit="image") as bar:
             files, shown = write(folder, "generated", names, generated, targets, bar.update)
         classes = {"generated": {files[n]: x.labels[n] for x in sources for n in x.names if n in x.labels}}

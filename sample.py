@@ -220,7 +220,7 @@ def main(argv: Sequence[str]) -> None:
     generated = (batch for images in sources for batch in translate(flow, images, split["target"].dtype, sampler))
     record = asdict(sampler) | {"nfe": sampler.nfe, "noise": flow.source_noise, "class": label}
     record |= {"split": None if args.input else args.split or "test", "training_step": checkpoint["step"]}
-    outputs.write_all(args.out, record, sources, generated, split)
+    outputs.write_all(args.out, args.run, record, sources, generated, split)
 
 
 if __name__ == "__main__":

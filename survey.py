@@ -62,9 +62,7 @@ class Facts(NamedTuple):
 def follow(entry: Entry, recipe: Recipe) -> Loaded:
     image, dtype = entry.read()
     if recipe.bands:
-        if max(recipe.bands) >= len(image):
-            raise UserError(f"{entry.files[0]}: it has bands 0 to {len(image) - 1}, and no band {max(recipe.bands)}")
-        image = image[list(recipe.bands)]
+        image = image[data.require_bands(recipe.bands, len(image), entry.files[0])]
     if recipe.span:
         image = image.clamp(*recipe.span)
     return (image / recipe.softening).asinh() if recipe.softening else image, dtype

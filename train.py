@@ -48,7 +48,7 @@ Sides = tuple[Latents, Latents]
 def examples(x0: Tensor, x1: Tensor, label: Tensor, config: Config, stage_one: bool) -> tuple[Tensor, ...]:
     """From a coupled batch to the network's inputs and the right answers, with all three injections."""
     x0 = perturb_source(x0, torch.randn_like(x0), config.source_noise, stage_one)
-    t, z = draw_times(x0), torch.randn_like(x0)
+    t, z = draw_times(x0, config.times), torch.randn_like(x0)
     x_t, velocity = interpolate(x0, x1, z, t, make_gamma(config.gamma, config.gamma_scale))
     return x_t, t, drop_labels(label), velocity, z if config.gamma_scale else 0 * z  # no gamma: E[z | x_t] is 0
 
@@ -124,8 +124,8 @@ def train(run: start.Run, training: Sides, val: Sides, show: Callable[[UNet, boo
     return ema
 
 
-def main(argv: Sequence[str]) -> Path:
-    config = tasks.configure(vars(parser(__doc__, list(tasks.TASKS)).parse_args(argv)))
+def run_all(config: Config) -> Path:
+    """From the files to a finished run, whose folder is returned."""
     with processes.joined(), start.open_run(config) as run:
         val = monitor.validation_split(run.dataset)
         encode = partial(latents.encode_once, run.codec, classes=run.checkpoint["classes"])
@@ -137,6 +137,10 @@ def main(argv: Sequence[str]) -> Path:
         if processes.rank() == 0:
             monitor.conclude(run.folder, make_flow(ema, run.codec, run.checkpoint), val)
     return run.folder
+
+
+def main(argv: Sequence[str]) -> Path:
+    return run_all(tasks.configure(vars(parser(__doc__, list(tasks.TASKS)).parse_args(argv))))
 
 
 if __name__ == "__main__":

@@ -81,4 +81,4 @@ def main(args: argparse.Namespace, method: Method, record: dict[str, object], le
         (source,) = sample.aim([split["source"]], split["target"], flow.classes, None, sampler.seed)
         generated = sample.translate(flow, source, split["target"].dtype, sampler, move)
         record = asdict(sampler) | {"nfe": legs * sampler.nfe, "split": args.split} | record
-        outputs.write_all(args.out, record, [source], generated, split)
+        outputs.write_all(args.out, run.folder, record, [source], generated, split)

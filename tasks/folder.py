@@ -18,7 +18,16 @@ from survey import Entry, file_entry
 from tasks import pairs, splits
 
 PRESET: dict[str, Any] = {}  # the defaults in config.py were chosen for this task
-PAIRED: dict[str, Any] = {"coupling": "paired", "vae": "none", "flips": True, "solver": "euler", "kappa": 10.0}
+PAIRED: dict[str, Any] = {
+    "coupling": "paired",
+    "vae": "none",
+    "source_noise": 0.0,
+    "gamma_scale": 0.0,
+    "flips": True,
+    "times": "early",
+    "solver": "euler",
+    "kappa": 10.0,
+}
 SIDES = {"source": "A", "target": "B"}
 LARGEST_DEFAULT_SIZE = 64  # what a CPU trains in well under an hour
 

@@ -20,7 +20,7 @@ FLOWEO: dict[str, Any] = {
     "coupling": "paired", "two_stage": 0.0, "source_noise": 0.0, "gamma_scale": 0.0, "vae": "taesd3",
     "solver": "euler", "kappa": 10.0, "batch": 256, "steps": 200_000,
     # Not known to us.
-    "lr": 1e-4, "width": 192, "weight_decay": 0.01, "save_every": 2000,
+    "times": "uniform", "lr": 1e-4, "width": 192, "weight_decay": 0.01, "save_every": 2000,
 }  # fmt: skip
 SIZE = 256
 SENTINEL_1 = Recipe(bands=(0, 1, 1), span=(-50, 1))  # VV, VH, VH in decibels; the span is Sen1Floods11's own

@@ -1,6 +1,6 @@
 """Write oracles.json: what independent libraries compute on the weights and inputs of seeded.py.
 
-    pip install torchmetrics==1.9.0 diffusers==0.44.0 POT scikit-image
+    pip install torchmetrics==1.9.0 diffusers==0.44.0 POT scikit-image scikit-learn
     pip install --no-deps --target VISION torch-fidelity==0.4.0 torchvision==0.28.0
     PYTHONPATH=. python tests/record_oracles.py VISION
 
@@ -108,14 +108,35 @@ def similarities():
     }
 
 
+def downstream():
+    from sklearn import metrics
+
+    truth, logits = seeded.masks()
+    known = truth[truth >= 0], logits.argmax(1)[truth >= 0]
+    scores = {"miou": metrics.jaccard_score(*known, average="macro"), "macc": metrics.balanced_accuracy_score(*known)}
+    truth, logits = (x.numpy() for x in seeded.labels())
+    for average in ("micro", "macro"):
+        scores[f"ap_{average}"] = metrics.average_precision_score(truth, logits, average=average)
+        scores[f"f1_{average}"] = metrics.f1_score(truth, logits > 0, average=average)
+    return {name: 100 * float(score) for name, score in scores.items()}
+
+
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     record = {"kl-f4": autoencoder(), "sinkhorn": sinkhorn(), **distances(), **similarities()}
-    record["taesd3"] = tiny_autoencoder()
+    record |= {"taesd3": tiny_autoencoder(), "downstream": downstream()}
     sys.path.append(sys.argv[1])
     record["inception"] = inception_features()
     record["versions"] = {
         name: version(name)
-        for name in ("torch-fidelity", "torchvision", "torchmetrics", "diffusers", "POT", "scikit-image")
+        for name in (
+            "torch-fidelity",
+            "torchvision",
+            "torchmetrics",
+            "diffusers",
+            "POT",
+            "scikit-image",
+            "scikit-learn",
+        )
     }
     Path(__file__).with_name("oracles.json").write_text(json.dumps(record) + "\n")

@@ -42,3 +42,15 @@ def tiny_weights(shapes):
 def pair():
     x = (array("scene", 2, 3, 20, 24).cumsum(2) / 5).tanh()
     return x, (0.8 * x + 0.1 + 0.2 * array("error", 2, 3, 20, 24)).clamp(-1, 1)
+
+
+def masks():
+    """Class numbers with some -1 to ignore, and logits that are partly right."""
+    logits = array("logits", 2, 4, 9, 9)
+    return (logits + array("doubt", 2, 4, 9, 9)).argmax(1).masked_fill(array("clouds", 2, 9, 9) > 1, -1), logits
+
+
+def labels():
+    """With ties among the logits."""
+    logits = array("strengths", 40, 5)
+    return logits + array("mistakes", 40, 5) > 0.5, (2 * logits).round()

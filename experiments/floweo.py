@@ -1,0 +1,122 @@
+"""FlowEO's ablations on any paired dataset with masks. It takes the flags of train.py, and goes on where it stopped.
+
+couplings   paired, minibatch OT and independent (Figures 6 and 7)
+decoder     TAESD3's before and after fine-tuning (Table 5). Left out if its weights cannot be had.
+time grid   linear against sigmoid at 25, 50 and 100 Euler steps (Table 6)
+
+    python -m experiments.floweo --data DATA --out DIR
+"""
+
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import autoencoders
+import cli
+import config
+import couplings
+import held_out
+import latents
+import metrics
+import runs
+import sample
+import storage
+import tasks
+import train
+from cli import UserError, note
+from floweo import adapt, report
+from tasks.tiles import TUNED_DECODER
+
+HEADINGS = {
+    "miou": "mIoU",
+    "macc": "mAcc",
+    "ap_macro": "macro AP",
+    "f1_macro": "macro F1",
+    "fid": "FID",
+    "lpips": "LPIPS",
+}
+
+
+def measure(run: Path, test: adapt.Test, split: str, inception: str, *sampler: object) -> dict[str, Any]:
+    """Sample the run with those flags, and score the outputs. The result is kept until the run changes."""
+    checkpoint = runs.load_checkpoint(run)
+    out = run / "-".join([split, *(str(word).strip("-") for word in sampler)])
+    if metrics.read_record(out, "sampling.json").get("training_step") != checkpoint["step"]:
+        sample.main([str(run), "--out", str(out), "--split", split, *map(str, sampler)])
+    downstream = adapt.compare(test, adapt.read_outputs(out, test).batches(), out / report.PICTURE)
+    return downstream | metrics.score(metrics.folders_of(out, {}), inception)
+
+
+def row(scores: dict[str, Any], case: str = "adapted") -> dict[str, float]:
+    images = {"adapted": "", "no_adaptation": "_source"}.get(case)
+    found = scores[case] | {
+        k: scores[k + images] for k in ("fid", "lpips") if images is not None and k + images in scores
+    }
+    return {heading: found[key] for key, heading in HEADINGS.items() if key in found}
+
+
+def markdown(title: str, rows: dict[str, dict[str, float]]) -> str:
+    columns = list(dict.fromkeys(heading for own in rows.values() for heading in own))
+    lines = [[title, *columns], ["---"] * (1 + len(columns))]
+    for name, own in rows.items():
+        lines.append([name, *(format(own[c], ".3f" if c == "LPIPS" else ".1f") if c in own else "" for c in columns)])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def draw_pairings(run: Path, split: str, path: Path) -> None:
+    codec = sample.load_flow(run, runs.load_checkpoint(run)).codec
+    x0, x1 = (latents.encode(codec, x.first(32).pixels(), side) for side, x in held_out.load(run, split).items())
+    drawn = torch.randperm(len(x0), generator=torch.Generator().manual_seed(0))
+    transported = couplings.ot(x0, x1, torch.zeros(len(x0)))
+    report.draw_pairings(path, {"independent": drawn, "minibatch OT": transported, "paired": torch.arange(len(x0))})
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = config.parser(__doc__, list(tasks.TASKS), without={"out", "coupling", "paired"})
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the runs and the results")
+    parser.add_argument("--split", choices=["test", "val"], default="test")
+    parser.add_argument("--inception", choices=["standard", "torchvision"], default="standard")
+    parser.add_argument("--tiny", default="taesd3", metavar="FILE", help="TAESD3's weights (default: download them)")
+    flags = vars(parser.parse_args(argv))
+    out, split, inception, tiny = (flags.pop(name) for name in ("out", "split", "inception", "tiny"))
+
+    def trained(name: str, **changes: Any) -> Path:
+        return train.run_all(tasks.configure(flags | {"paired": True, "out": str(out / name)} | changes))
+
+    with redirect_stdout(sys.stderr):
+        metrics.feature_extractor(inception)  # a missing download should not wait for hours of training
+        paired = trained("paired", coupling="paired")
+        test = adapt.prepare(runs.load_checkpoint(paired)["options"], split)
+        draw_pairings(paired, split, out / "pairings.png")
+
+        def scores(run: Path, steps: int = 50, kappa: int = 10) -> dict[str, Any]:
+            return measure(run, test, split, inception, "--solver", "euler", "--steps", steps, "--kappa", kappa)
+
+        ours = scores(paired)
+        coupling = {"no adaptation": row(ours, "no_adaptation")}
+        coupling |= {name: row(scores(trained(name, coupling=name))) for name in ("independent", "ot")}
+        tables = {"Coupling": coupling | {"paired": row(ours), "upper bound": row(ours, "upper_bound")}}
+        tables["Time grid"] = {
+            f"{name}, {steps} steps": row(scores(paired, steps, kappa))
+            for steps in (25, 50, 100)
+            for name, kappa in [("linear", 0), ("sigmoid", 10)]
+        }
+        try:
+            autoencoders.find(tiny)
+        except UserError as error:
+            note(f"Table 5 is left out: {error}")
+        else:
+            lengths = {"published": 0, "fine-tuned": flags.get("vae_steps") or TUNED_DECODER["vae_steps"]}
+            found = {name: trained(name, coupling="paired", vae=tiny, vae_steps=n) for name, n in lengths.items()}
+            tables["Decoder"] = {name: row(scores(run)) for name, run in found.items()}
+    storage.write(out / "results.json", json.dumps(tables, indent=1).encode())
+    print("\n".join(markdown(title, rows) for title, rows in tables.items()))
+
+
+if __name__ == "__main__":
+    cli.run(main)

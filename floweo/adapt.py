@@ -1,0 +1,182 @@
+"""Does a model that knows only the target domain work on translated sources? This is FlowEO's test.
+
+Train a segmenter (or a multi-label classifier) on the training targets, freeze it, and score it three times on
+held-out scenes:
+
+    no adaptation   the source images as they are
+    adapted         their translations
+    upper bound     the real target images
+
+    python -m floweo.adapt RUN                  translates the run's test split first
+    python -m floweo.adapt DIR                  a folder that sample.py or a baseline wrote
+    python -m floweo.adapt RUN --outputs DIR    any other method's outputs, named after the sources
+"""
+
+import argparse
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+import cli
+import data
+import devices
+import held_out
+import metrics
+import runs
+import sample
+import survey
+import tasks
+from cli import UserError, note
+from config import COUNT
+from data import Images
+from floweo import accuracy, answers, predictor, report
+from floweo.answers import Legend
+from floweo.predictor import Predictor
+from listing import output_names
+from outputs import RECORD
+
+
+@dataclass(frozen=True)
+class Test:
+    """A frozen model, and the held-out scenes that it is tried on."""
+
+    predict: Predictor
+    legend: Legend
+    source: Images
+    target: Images
+
+    def score(self, batches: Iterable[Images], scenes: Images) -> dict[str, Any]:
+        """The batches show those scenes, under the same names."""
+        found = ((self.legend.answers(replace(scenes, names=b.names)), self.predict(b.pixels())) for b in batches)
+        if self.legend.multi_label:
+            truth, logits = map(torch.cat, zip(*found, strict=True))
+            return accuracy.classification(truth, logits, self.legend.classes)
+        counts = torch.stack([accuracy.confusion(*pair) for pair in found]).sum(dim=0)
+        if not counts.any():
+            raise UserError("every pixel of this split's masks is ignored.")
+        return accuracy.segmentation(counts, self.legend.classes)
+
+
+def prepare(
+    options: runs.Plain, split: str, model: Path | None = None, steps: int | None = None, ignored: Sequence[int] = ()
+) -> Test:
+    dataset = tasks.load(replace(tasks.stored_config(options), max_train=None))
+    train, held = (
+        answers.with_masks(dataset["train"]["target"], "training"),
+        held_out.without_duplicates(dataset[split]),
+    )
+    source, target = (answers.with_masks(held[side], f"{split} {side}") for side in ("source", "target"))
+    legend = answers.find_legend(train, getattr(tasks.TASKS.get(options["data"]), "CLASSES", None), ignored)
+    steps = steps or max(1000, 5 * len(train) // predictor.BATCH)
+    predict = predictor.exported(model, legend) if model else predictor.trained(train, legend, steps)
+    return Test(predict, legend, source, target)
+
+
+def unadapted(source: Images, target: Images) -> Images:
+    """The sources with the targets' channels. If their units differ, black and white are made to agree."""
+    same = metrics.same_units(source, target)
+    (black, white), (low, high) = source.black_white, target.black_white
+
+    def read(name: str) -> torch.Tensor:
+        image = data.repeat_channels(source.read(name)[None], target.shape[0])[0]
+        return image if same else low + (image - black) * (high - low) / (white - black)
+
+    return replace(source, read=read, shape=target.shape, dtype=target.dtype)
+
+
+def translated(test: Test, flow: sample.Flow, sampler: sample.Sampler) -> Iterable[Images]:
+    """Rounded, as sample.py would save them."""
+    (source,) = sample.aim([test.source], test.target, flow.classes, None, sampler.seed)
+    with tqdm(desc="translating", total=len(source), unit="image", leave=False) as bar:
+        for batch in sample.translate(flow, source, test.target.dtype, sampler):
+            yield data.in_memory(data.rounded(batch.pixels(), batch.dtype), batch.names, batch.dtype)
+            bar.update(len(batch))
+
+
+def read_outputs(folder: Path, test: Test) -> Images:
+    """Under the names of their sources."""
+    generated = survey.as_they_are(folder / "generated" if (folder / "generated").is_dir() else folder)
+    if metrics.describe(generated) != metrics.describe(test.target):
+        raise UserError(
+            f"the outputs are {metrics.describe(generated)}, and the targets {metrics.describe(test.target)}."
+        )
+    files = {name.rpartition(".")[0]: name for name in generated.names}
+    stems = dict(zip(test.source.names, output_names(test.source.names), strict=True))
+    if missing := [name for name, stem in stems.items() if stem not in files]:
+        raise UserError(f"{folder} has no output for {len(missing)} of this split's sources, such as {missing[0]}.")
+    return replace(generated, read=lambda name: generated.read(files[stems[name]]), names=test.source.names)
+
+
+def compare(test: Test, adapted: Iterable[Images], picture: Path | None = None) -> dict[str, Any]:
+    size, raw, first = devices.batch_size(test.target.shape), unadapted(test.source, test.target), list[Images]()
+
+    def noting(batches: Iterable[Images]) -> Iterable[Images]:
+        for batch in batches:
+            if sum(map(len, first)) < report.COLUMNS:
+                first.append(batch)
+            yield batch
+
+    scores = {"no_adaptation": test.score(raw.batches(size), test.source)}
+    scores["adapted"] = test.score(noting(adapted), test.source)
+    scores["upper_bound"] = test.score(test.target.batches(size), test.target)
+    if picture:
+        shown = {"source": raw, "translated": data.joined(first), "target": test.target}
+        report.draw(
+            picture, {k: x.first(report.COLUMNS) for k, x in shown.items()}, test.target, test.predict, test.legend
+        )
+        note(f"Picture: {picture}")
+    return scores
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = cli.Parser(__doc__)
+    parser.add_argument("run", type=Path, metavar="RUN|DIR")
+    parser.add_argument("--outputs", type=Path, metavar="DIR", help="score these in place of the run's translations")
+    parser.add_argument("--split", choices=["test", "val"], help="default: test, or the one that DIR holds")
+    parser.add_argument("--data", type=Path, metavar="FOLDER", help="where the run's data is, if it has moved")
+    own = parser.add_mutually_exclusive_group()
+    own.add_argument("--model", type=Path, metavar="FILE", help="your own frozen model, from torch.export.save")
+    own.add_argument("--model-steps", type=COUNT, help="to train ours for (default: five epochs, and at least 1000)")
+    parser.add_argument("--ignore", type=int, action="append", default=[], metavar="VALUE", help="in the masks")
+    sample.add_sampler_flags(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str]) -> None:
+    args = parse(argv)
+    if not (args.run / runs.CHECKPOINT).exists() and (record := metrics.read_record(args.run, RECORD)):
+        args.run, args.outputs = args.run.resolve() / record["run"], args.run
+    checkpoint, split = (
+        runs.load_checkpoint(args.run),
+        args.split or metrics.read_record(args.outputs, RECORD).get("split"),
+    )
+    options = checkpoint["options"]
+    if args.data:
+        options |= {"root" if options["data"] in tasks.TASKS else "data": str(args.data)}
+    elif not Path(where := options["root"] or options["data"]).exists() and where not in tasks.TASKS:
+        raise UserError(f"the masks are in the run's data, which is no longer at {where}. Give its place as --data.")
+    sampler, flow = (
+        sample.choose_sampler(options, vars(args)),
+        None if args.outputs else sample.load_flow(args.run, checkpoint),
+    )
+    test = prepare(options, split or "test", args.model, args.model_steps, args.ignore)
+    adapted = (
+        translated(test, flow, sampler)
+        if flow
+        else read_outputs(args.outputs, test).batches(devices.batch_size(test.target.shape))
+    )
+    ours = (
+        args.outputs and (args.outputs / RECORD).exists()
+    )  # a picture among someone else's outputs would pass for one
+    scores = compare(test, adapted, (args.outputs if ours else args.run) / report.PICTURE)
+    print(json.dumps(scores | {"n": len(test.source), "split": split or "test"}) if args.json else report.table(scores))
+
+
+if __name__ == "__main__":
+    cli.run(main)

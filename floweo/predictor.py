@@ -1,0 +1,110 @@
+"""The downstream model, which knows the target domain alone: one that we train, or the user's own.
+
+Ours is a small DeepLab: shrink the image, gather context with dilated convolutions, and add the detail back.
+Averaged over the image, the same network is a multi-label classifier. The paper's own models are not known to us.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import devices
+import loop
+import storage
+import views
+from cli import UserError
+from data import Images
+from floweo.accuracy import IGNORED
+from floweo.answers import Legend
+from scales import fit_scale, normalise
+
+BATCH, LR, SEED = 16, 3e-3, 0
+
+Predictor = Callable[[Tensor], Tensor]  # images in the target's units -> logits (B, K, H, W), or (B, K) for labels
+
+
+def unit(c_in: int, c_out: int, stride: int = 1, dilation: int = 1) -> nn.Sequential:
+    convolution = nn.Conv2d(c_in, c_out, 3, stride, padding=dilation, dilation=dilation, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(c_out), nn.ReLU())
+
+
+class Network(nn.Module):
+    def __init__(self, channels: int, side: int, legend: Legend) -> None:
+        super().__init__()
+        width = c = 16 if side <= 64 else 32
+        self.multi_label, self.detail, self.context = legend.multi_label, unit(channels, width), nn.Sequential()
+        for _ in range(max(2, round(math.log2(side / 16)))):  # down to about 16 positions a side
+            self.context += nn.Sequential(unit(c, 2 * c, stride=2), unit(2 * c, 2 * c))
+            c *= 2
+        self.context += nn.Sequential(unit(c, c, dilation=2), unit(c, c, dilation=4), nn.Conv2d(c, width, 1))
+        self.head = nn.Sequential(unit(2 * width, width), nn.Conv2d(width, len(legend.classes), 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        detail = self.detail(x)
+        context = F.interpolate(self.context(detail), detail.shape[2:], mode="bilinear")
+        logits = self.head(torch.cat([detail, context], dim=1)).float()
+        return logits.mean(dim=(2, 3)) if self.multi_label else logits
+
+
+def loss(logits: Tensor, answers: Tensor) -> Tensor:
+    if logits.ndim == 2:
+        return F.binary_cross_entropy_with_logits(logits, answers.float())
+    return F.cross_entropy(logits, answers, ignore_index=IGNORED, reduction="sum") / (answers != IGNORED).sum().clamp(
+        min=1
+    )
+
+
+def trained(train: Images, legend: Legend, steps: int) -> Predictor:
+    """Trained once for these images and answers, and then frozen."""
+    torch.manual_seed(SEED)
+    (channels, side, _), scale = train.shape, fit_scale(train.spread(4096).summary)
+    network = devices.place(Network(channels, side, legend))
+    answers = [storage.digest(legend.answers(batch)) for batch in train.batches()]
+    key = storage.digest(train.fingerprint(), answers, asdict(legend), steps, Path(__file__).read_bytes())
+    unfinished = storage.cache_folder("predictors") / f"{key}.unfinished.pt"
+
+    def fit() -> dict[str, Tensor]:
+        optimiser = torch.optim.AdamW(network.parameters(), fused=True)
+        parts = {"network": network, "optimiser": optimiser}
+        for step in loop.resumable("downstream model", parts, unfinished, steps, SEED, every=500):
+            batch, view = train.take(torch.randint(len(train), (BATCH,)).tolist()), views.draw(side, side, flips=True)
+            x, right = view.of(normalise(batch.pixels(), scale)), legend.answers(batch)
+            with devices.mixed_precision():
+                logits = network(devices.send(x))
+            right = right if legend.multi_label else view.of(right)
+            loop.minimise(optimiser, loss(logits, devices.send(right)), LR * loop.warm_up(step) * (1 - step / steps))
+        return network.state_dict()
+
+    network.load_state_dict(storage.cached("predictors", key, fit))
+    unfinished.unlink(missing_ok=True)
+    network.eval().requires_grad_(False)
+    return lambda pixels: network(devices.send(normalise(pixels, scale))).cpu()
+
+
+def exported(path: Path, legend: Legend) -> Predictor:
+    """A file from torch.export.save. It is a program: open only one that you trust."""
+    try:
+        with path.open("rb") as file:
+            model = torch.export.load(file).module()
+    except Exception as error:  # torch reports a wrong file through several types
+        raise UserError(f"--model {path} is not a file from torch.export.save ({error}).") from None
+
+    @torch.no_grad()
+    def predict(pixels: Tensor) -> Tensor:
+        wanted = (len(pixels), len(legend.classes), *([] if legend.multi_label else pixels.shape[2:]))
+        try:
+            logits = torch.cat([model(image) for image in pixels.nan_to_num().split(1)])
+        except Exception as error:
+            raise UserError(f"--model fails on a CPU tensor of {tuple(pixels[:1].shape)}: {error}") from None
+        if not legend.multi_label and (len(legend.classes), *logits.shape[1:2]) == (2, 1):
+            logits = torch.cat([torch.zeros_like(logits), logits], dim=1)  # one logit, for the second class
+        if logits.shape != wanted:
+            raise UserError(f"--model gives {tuple(logits.shape)}, where these classes need logits of {wanted}.")
+        return logits
+
+    return predict

@@ -1,0 +1,227 @@
+import json
+import math
+import shutil
+
+import miniatures
+import numpy as np
+import pytest
+import seeded
+import tifffile
+import torch
+from conftest import ORACLES, TINY, fit, make_folder, save_png
+
+import batches
+import data
+import latents
+import runs
+import sample
+import solvers
+import tasks
+from cli import UserError
+from experiments import floweo as ablations
+from floweo import accuracy, adapt, answers, scene
+from sample import Flow, Sampler
+from scales import Scale
+from tasks import galaxies, rivers
+
+
+def make_pairs(root, train=24, test=6, side=8):
+    """The target is the source's negative, which no unpaired method could know. The mask is where it is bright."""
+    rng = np.random.default_rng(0)
+    for split, count in [("train", train), ("test", test)]:
+        for i in range(count):
+            mask = np.kron(rng.integers(0, 2, (side // 2,) * 2), np.ones((2, 2))).astype(np.uint8)
+            image = 200 * mask + rng.integers(0, 55, (side, side), dtype=np.uint8)
+            save_png(root / f"{split}A/x{i}.png", 255 - image)
+            save_png(root / f"{split}B/X{i}.tif", image)
+            save_png(root / f"{split}Masks/x{i}.png", 255 * mask)
+    return root
+
+
+def load(root):
+    return tasks.load(tasks.configure({"data": str(root), "coupling": "paired"}))
+
+
+def adapted(capsys, *arguments):
+    capsys.readouterr()
+    adapt.main([*map(str, arguments), "--json"])
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("kappa", [0.5, 10, 40])
+def test_the_sigmoid_grid_is_equation_4(kappa):
+    def sig(x):
+        return 1 / (1 + math.exp(-x))
+
+    expected = [(sig(kappa * (i / 7 - 0.5)) - sig(-kappa / 2)) / (sig(kappa / 2) - sig(-kappa / 2)) for i in range(8)]
+    assert solvers.sigmoid_grid(7, kappa).tolist() == pytest.approx(expected, abs=1e-6)
+    for small in (0, 1e-12):
+        torch.testing.assert_close(solvers.sigmoid_grid(7, small), solvers.linear_grid(7))
+
+
+def test_pairs_are_found_by_stem_and_the_lonely_are_named(tmp_path, capsys, monkeypatch):
+    root = make_pairs(tmp_path / "data")
+    (root / "trainA/x3.png").rename(root / "trainA/lost.png")
+    dataset = load(root)
+    said = capsys.readouterr().err
+    assert "lost.png" in said and "X3.tif" in said
+    assert [len(split["source"]) for split in dataset.values()] == [21, 2, 6]
+    assert all(torch.equal(255 - split["source"].pixels(), split["target"].pixels()) for split in dataset.values())
+    shutil.copy(root / "trainA/x1.png", root / "trainA/x1.bmp")
+    with pytest.raises(UserError, match="share a stem"):
+        load(root)
+    monkeypatch.setattr(galaxies, "COUNTS", dict.fromkeys(galaxies.COUNTS, 2))
+    with pytest.raises(UserError, match="has no pairs"):
+        fit("--data", "galaxies", "--coupling", "paired", "--size", 4)
+
+
+@pytest.mark.parametrize("vae", ["none", "train"])
+def test_both_images_of_a_pair_get_one_crop_and_one_flip(vae, tmp_path):
+    root = make_pairs(tmp_path / "data", side=16)
+    run = fit("--data", root, "--coupling", "paired", "--vae", vae, "--vae-steps", 0, "--crop", 8, "--flips")
+    checkpoint = runs.load_checkpoint(run)
+    config, codec = tasks.stored_config(checkpoint["options"]), sample.load_flow(run, checkpoint).codec
+    train = load(root)["train"]
+    sides = latents.encode_once(codec, train, [], flips=True)
+    for x0, x1, _ in (batch for number in range(3) for batch in batches.epoch(*sides, config, 4, number)):
+        assert x0.shape[-1] == (8 if vae == "none" else 2)
+        torch.testing.assert_close(x0, -x1, atol=0.05, rtol=0.02)
+    mirrored = latents.encode(codec, train["source"].first(1).pixels().flip(-1), "source")
+    torch.testing.assert_close(sides[0].take(torch.tensor([0]), turn=4), mirrored, atol=1e-3, rtol=1e-3)
+
+
+def test_a_run_its_output_folder_and_foreign_outputs_are_scored_alike(tmp_path, capsys):
+    root = make_pairs(tmp_path / "data", train=60)
+    run = fit("--data", root, "--coupling", "paired", "--source-noise", 0, "--gamma-scale", 0, "--steps", 1)
+    exact = tmp_path / "exact"
+    for path in root.glob("testB/*"):
+        save_png(exact / f"{path.stem.lower()}.png", data.read_image(path)[..., 0])
+    result = adapted(capsys, run, "--outputs", exact, "--model-steps", 60)
+    assert result["adapted"] == result["upper_bound"]
+    assert result["no_adaptation"]["miou"] < 5 and result["upper_bound"]["miou"] > 95
+    sample.main([str(run), "--out", "there", "--steps", "2"])
+    assert adapted(capsys, "there", "--model-steps", 60) == adapted(capsys, run, "--steps", 2, "--model-steps", 60)
+    assert (run / "adapt.png").exists() and (tmp_path / "there/adapt.png").exists()
+    moved = root.rename(tmp_path / "moved")
+    with pytest.raises(UserError, match="no longer at"):
+        adapted(capsys, run)
+    assert adapted(capsys, run, "--outputs", exact, "--model-steps", 60, "--data", moved) == result
+
+
+def test_the_built_in_task_is_adapted_and_can_be_reversed(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(rivers, "COUNTS", {"train": 100, "val": 4, "test": 10})
+    run = fit("--data", "rivers", "--size", 16, "--steps", 200, "--width", 16, "--batch", 8)
+    assert "simulated" in capsys.readouterr().err
+    result = adapted(capsys, run, "--model-steps", 80, "--steps", 10)
+    assert result["no_adaptation"]["miou"] + 15 < result["adapted"]["miou"] < result["upper_bound"]["miou"]
+    sample.main([str(run), "--out", "back", "--reverse", "--steps", "10"])
+    ours, true = (
+        np.stack([data.read_image(p) for p in sorted(tmp_path.glob(f"back/{k}/*"))]) for k in ("generated", "target")
+    )
+    assert ours.shape == (10, 16, 16, 1)
+    assert np.corrcoef(ours.flatten(), true.flatten())[0, 1] > 0.6
+
+
+def test_reversing_undoes_the_flow_and_is_refused_where_it_cannot(run):
+    flow, x0 = Flow(lambda x, t, _: (t * x.sin() + 1, None), None, None, 0.0), torch.randn(50)
+    x1 = sample.transport(flow, Sampler(kappa=10), x0, None, torch.randn_like)
+    back = sample.transport(flow, Sampler(kappa=10, reverse=True), x1, None, torch.randn_like)
+    assert (back - x0).abs().max() < 1e-3 < (x1 - x0).abs().min()
+    with pytest.raises(UserError, match="--source-noise 0"):
+        sample.main([str(run), "--out", "out", "--reverse"])
+
+
+def test_training_reads_no_mask(tmp_path):
+    root = make_pairs(tmp_path / "data")
+    for path in root.glob("*Masks/*"):
+        path.write_bytes(b"not a picture")
+    run = fit("--data", root, "--coupling", "paired")
+    with pytest.raises(UserError, match="not an image"):
+        adapt.main([str(run)])
+
+
+def test_downstream_scores_match_scikit_learn():
+    truth, logits = seeded.masks()
+    ours = accuracy.segmentation(accuracy.confusion(truth, logits), "abcd")
+    ours |= accuracy.classification(*seeded.labels(), "abcde")
+    assert {key: ours[key] for key in ORACLES["downstream"]} == pytest.approx(ORACLES["downstream"])
+
+
+@pytest.mark.parametrize(
+    ("values", "ignored", "numbers"),
+    [
+        ([0, 255, 0, 255], [], [0, 1, 0, 1]),
+        ([0, 1, 2, 255], [], [0, 1, 2, -1]),
+        ([0, 128, 255, 0], [], [0, 1, 2, 0]),
+        ([10, 20, math.nan, 99], [99], [0, 1, -1, -1]),
+    ],
+)
+def test_mask_values_become_classes_or_are_ignored(values, ignored, numbers):
+    images = data.Images(
+        None, ["a"], (1, 2, 2), "uint8", masks={"a": lambda: torch.tensor(values).float().view(1, 2, 2)}
+    )
+    assert answers.find_legend(images, None, ignored).answers(images).flatten().tolist() == numbers
+
+
+def test_the_users_own_exported_model_sees_the_targets_units(tmp_path, capsys):
+    class Threshold(torch.nn.Module):
+        def forward(self, x):
+            return x - 127
+
+    run = fit("--data", make_pairs(tmp_path / "data"), "--coupling", "paired", "--steps", 1)
+    torch.export.save(torch.export.export(Threshold(), (torch.zeros(1, 1, 8, 8),)), "own.pt2")
+    result = adapted(capsys, run, "--model", "own.pt2", "--steps", 1)
+    assert (result["no_adaptation"]["miou"], result["upper_bound"]["miou"]) == (0, 100)
+    torch.export.save(torch.export.export(Threshold(), (torch.zeros(1, 3, 8, 8),)), "rgb.pt2")
+    with pytest.raises(UserError, match="fails on"):
+        adapted(capsys, run, "--model", "rgb.pt2", "--steps", 1)
+
+
+def plain_flow(velocity, source_noise=0.0):
+    def model(x, t, _):
+        return velocity(x), None
+
+    model.stem = torch.nn.Conv2d(1, 1, 1)
+    scale = Scale(*torch.tensor([0, 1, -99, 99.0]).double().view(4, 1, 1, 1))
+    codec = latents.Codec({"source": scale, "target": scale}, 1, torch.tensor(0.0), torch.tensor(1.0))
+    return Flow(model, codec, None, source_noise)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (7, 40), (16, 16), (45, 33)])
+def test_tiles_cover_any_scene_and_share_their_noise(shape):
+    x = torch.rand(1, *shape)
+    torch.testing.assert_close(scene.blend(plain_flow(lambda x: 2 * x), Sampler("euler", 1), x, 16), 3 * x)
+    noisy = scene.blend(plain_flow(lambda x: 0 * x, 0.5), Sampler("euler", 1), torch.zeros(1, 90, 90), 16)
+    assert noisy.std() == pytest.approx(0.5, rel=0.03)  # independent noises would average down
+
+
+def test_tiles_that_disagree_leave_no_seam():
+    flow = plain_flow(lambda x: torch.randint(2, (len(x), 1, 1, 1)).to(x).expand_as(x))  # each is all 0 or all 1
+    image = scene.blend(flow, Sampler("euler", 1), torch.zeros(1, 200, 200), 32)
+    assert image.max() - image.min() > 0.9
+    assert max(image.diff(dim=d).abs().max() for d in (1, 2)) <= math.pi / 32
+
+
+def test_a_scene_keeps_its_place_its_size_and_its_no_data(tmp_path):
+    root = make_folder(tmp_path / "data", side=16)
+    run = fit("--data", root, "--coupling", "paired", "--size", 8, "--vae", "train")
+    image = np.random.default_rng(0).integers(1, 100, (3, 51, 70), dtype=np.uint8)
+    image[:, :21, :33] = image[:, 40, 60] = 0
+    miniatures.write_geotiff(tmp_path / "in.tif", image, 590_000.5, 5_750_000, 0.5, nodata="0")
+    scene.main([str(run), "in.tif", "--out", "out.tif", "--steps", "2"])
+    result = data.read_image("out.tif")
+    assert np.array_equal(np.isnan(result), image.transpose(1, 2, 0) == 0)
+    assert np.nanmin(result) >= 150 and tifffile.imread("out.tif").dtype == np.uint8
+    assert scene.geo_tags(tmp_path / "out.tif") == scene.geo_tags(tmp_path / "in.tif") != []
+    with pytest.raises(UserError, match="does not exist yet"):
+        scene.main([str(run), "in.tif", "--out", "in.tif"])
+
+
+@pytest.mark.slow
+def test_the_ablations_make_all_three_tables(tmp_path, narrow_published, quick_features, capsys):
+    ablations.main([*TINY, "--data", str(make_pairs(tmp_path / "data", side=16)), "--out", "out"])
+    tables = json.loads((tmp_path / "out/results.json").read_text())
+    assert {title: len(rows) for title, rows in tables.items()} == {"Coupling": 5, "Time grid": 6, "Decoder": 2}
+    assert tables["Coupling"]["paired"] == tables["Time grid"]["sigmoid, 50 steps"] != tables["Coupling"]["ot"]
+    assert capsys.readouterr().out.startswith("| Coupling | mIoU | mAcc | FID |")
+    assert (tmp_path / "out/pairings.png").exists()
