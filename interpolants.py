@@ -64,18 +64,17 @@ def make_gamma(name: str, a: float) -> Schedule:
     return gamma
 
 
-# Where along the path to practise. Any density that covers (0, 1) has the same best v, so this only decides where a
-# small network spends its effort. Each entry maps a uniform u to a time.
-TIMES: dict[str, Callable[[Tensor], Tensor]] = {
-    "uniform": lambda u: u,  # both papers
-    "middle": lambda u: (2**0.5 * (2 * u - 1).erfinv()).sigmoid(),  # logit-normal: where unpaired paths cross
-    "early": lambda u: u**3,  # with pairs, x_t soon gives x1 away, so only the first moments teach translation
-}
-
-
 def draw_times(x: Tensor, density: str = "uniform") -> Tensor:
-    """One time for each item of the batch x."""
-    return TIMES[density](torch.empty(len(x), device=x.device).uniform_(T_MARGIN, 1 - T_MARGIN)).clamp(min=T_MARGIN)
+    """One time for each item of the batch x.
+
+    Every density has the same best v. It only decides where along the path a small network spends its effort.
+    """
+    t = torch.empty(len(x), device=x.device)
+    if density == "uniform":  # both papers
+        return t.uniform_(T_MARGIN, 1 - T_MARGIN)
+    if density == "middle":  # where unpaired paths cross
+        return t.normal_().sigmoid().clamp(T_MARGIN, 1 - T_MARGIN)
+    return (t.uniform_() ** 3).clamp(T_MARGIN, 1 - T_MARGIN)  # "early": with pairs, x_t soon gives x1 away
 
 
 def perturb_source(x0: Tensor, z: Tensor, noise: float, stage_one: bool = False) -> Tensor:
