@@ -84,11 +84,8 @@ def load_published(network: nn.Module, state: weights.State, prefix: str = "") -
 
 def fit(start: Start, draw: train_vae.Draw, shape: dict[str, Any], config: Config, unfinished: Path) -> Saved:
     torch.manual_seed(train_vae.SEED)
-    state, steps, vae = (
-        start.state or {},
-        config.vae_steps,
-        TinyAutoencoder() if start.kind == "taesd3" else Autoencoder(**shape),
-    )
+    state, steps = start.state or {}, config.vae_steps
+    vae = TinyAutoencoder() if start.kind == "taesd3" else Autoencoder(**shape)
     if state:
         load_published(vae, state)
     if isinstance(vae, TinyAutoencoder):
@@ -120,6 +117,8 @@ def channels_for(start: Start | None, train: Split) -> int:
 def obtain(start: Start, config: Config, train: Split, scales: dict[str, Scale]) -> Saved:
     """The autoencoder that an earlier run trained on these images, or else a new one."""
     if start.finished:
+        if config.vae_steps:
+            note("A run's autoencoder is used as it is, whatever --vae-steps says.")
         return start.finished
     channels, size = channels_for(start, train), train["target"].shape[-1]
     if start.kind == "kl-f4" and config.vae_steps and size < train_published.SMALLEST:

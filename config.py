@@ -37,12 +37,10 @@ def option(default: Any, help: str, **flag: Any) -> Any:
 
 
 COUNT, AMOUNT, FRACTION = number(int, 1), number(float, 0), number(float, 0, 1)
-VAE_STEPS = {
-    "train": 600,
-    "kl-f4-scratch": 100_000,
-    "kl-f4": 0,
-    "taesd3": 0,
-}  # unless a preset or a flag says otherwise
+
+# Defaults that follow another option, unless a preset or a flag says otherwise.
+VAE_STEPS = {"train": 600, "kl-f4-scratch": 100_000, "kl-f4": 0, "taesd3": 0}
+TIMES = {"ot": "middle", "paired": "early"}
 
 
 @dataclass(frozen=True)
@@ -72,8 +70,9 @@ class Config:
     gamma: str = option("sin2", "injection 3: shape of the interpolant noise", choices=["sin2", "sqrt", "quadratic"])
     gamma_scale: float = option(0.1, "injection 3: its scale a; 1 in the paper", type=AMOUNT)
     times: str = option(
-        "middle", "where t is drawn most often; uniform in the papers", choices=["uniform", "middle", "early"]
-    )
+        "uniform", "where t is drawn most often (default: middle under OT, early with pairs, else uniform)",
+        choices=["uniform", "middle", "early"],
+    )  # fmt: skip
     coupling: str = option("ot", "which source meets which target", choices=["independent", "grouped", "paired", "ot"])
 
     vae: str = option("train", "the autoencoder: train, none (pixels), kl-f4, kl-f4-scratch, taesd3 or a file")
@@ -110,7 +109,9 @@ def parser(description: str | None, tasks: Sequence[str], without: Container[str
     length = flags.add_mutually_exclusive_group()
     for f in (f for f in fields(Config) if f.metadata and f.name not in without):
         flag = dict(f.metadata)
-        flag["help"] = flag["help"].format(tasks=", ".join(tasks)) + (f" (default: {f.default})" if f.default else "")
+        flag["help"] = flag["help"].format(tasks=", ".join(tasks)) + (
+            f" (default: {f.default})" if f.default and "default" not in flag["help"] else ""
+        )
         group = length if f.name in ("steps", "epochs") else flags
         group.add_argument("--" + f.name.replace("_", "-"), default=argparse.SUPPRESS, **flag)
     return flags

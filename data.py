@@ -6,6 +6,7 @@ makes sets of them, and `scales.py` takes the tensors to the network's range.
 """
 
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -36,6 +37,7 @@ class Recipe:
     bands: tuple[int, ...] | None = None  # which of a file's bands to take; None for all
     span: tuple[float, float] | None = None  # the sensor's range, to which values are clipped
     softening: float | None = None  # for flux with a long bright tail: values become asinh(flux / softening)
+    blank: float | None = None  # a pixel with this value in every band is no-data
     squash: bool = False  # make the whole image square, in place of taking its central square
     file_dtype: str | None = None  # the files' number type
     file_side: int | None = None  # their shorter side in pixels, before resizing
@@ -127,7 +129,7 @@ def joined(batches: Iterable[Images]) -> Images:
 
 def in_parallel(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     """Decoders let go of Python's lock, so threads read several files at once."""
-    workers = min(8, torch.get_num_threads(), len(items))
+    workers = min(8, os.cpu_count() or 1, len(items))
     if workers <= 1:
         return [function(item) for item in items]
     shares = [items[len(items) * i // workers : len(items) * (i + 1) // workers] for i in range(workers)]
@@ -148,6 +150,10 @@ def load(path: Path, bands: Sequence[int] | None = None) -> Loaded:
     with np.errstate(over="ignore"):  # float64's largest value marks no-data, and becomes NaN below
         pixels = torch.from_numpy(np.ma.filled(image.astype(np.float32), np.nan)).permute(2, 0, 1)
     return pixels.masked_fill_(pixels.isinf(), torch.nan), image.dtype
+
+
+def without_blank(image: Tensor, blank: float) -> Tensor:
+    return image.masked_fill((image == blank).all(dim=0), torch.nan)
 
 
 def centre_square(image: Tensor) -> Tensor:

@@ -30,18 +30,24 @@ def describe(images: Images) -> dict[str, Any]:
 
 
 def save(run: Path, dataset: Dataset) -> None:
+    """Unless the file holds just these images already."""
     sets = {f"{split}/{side}": images for split in ("val", "test") for side, images in dataset[split].items()}
-    with storage.replacing(run / HELD_OUT) as file, zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(zipfile.ZipInfo(INDEX), json.dumps({key: describe(images) for key, images in sets.items()}))
+    index, path = json.dumps({key: describe(images) for key, images in sets.items()}), run / HELD_OUT
+    content = storage.digest(index, [images.fingerprint() for images in sets.values()]).encode()
+    if zipfile.is_zipfile(path) and zipfile.ZipFile(path).comment == content:
+        return
+    with storage.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.comment = content
+        archive.writestr(zipfile.ZipInfo(INDEX), index)
         for key, images in sets.items():
             for number, image in enumerate(image for batch in images.batches() for image in batch.pixels()):
-                compact = images.dtype == "uint8" and not image.isnan().any()
+                compact = images.dtype in ("uint8", "uint16", "int16") and not image.isnan().any()
                 with archive.open(zipfile.ZipInfo(f"{key}/{number}.npy"), "w", force_zip64=True) as member:
-                    np.save(member, (image.byte() if compact else image).numpy())
+                    np.save(member, image.numpy().astype(images.dtype if compact else "float32"))
 
 
 def load(run: Path, split: str) -> Split:
-    damaged = UserError(f"{run / HELD_OUT} is damaged. The training command writes it again.")
+    damaged = UserError(f"{run / HELD_OUT} is damaged. Delete it, and run the training command again.")
     try:
         archive = zipfile.ZipFile(run / HELD_OUT)
         index = json.loads(archive.read(INDEX))
@@ -53,7 +59,7 @@ def load(run: Path, split: str) -> Split:
 
         def read(name: str) -> Tensor:
             try:
-                return torch.from_numpy(np.load(io.BytesIO(archive.read(f"{key}/{number[name]}.npy")))).float()
+                return torch.from_numpy(np.load(io.BytesIO(archive.read(f"{key}/{number[name]}.npy"))).astype("f4"))
             except zipfile.BadZipFile:
                 raise damaged from None
 

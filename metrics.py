@@ -82,7 +82,7 @@ def same_units(images: Images, target: Images) -> bool:
     return data.depth(images.dtype) == data.depth(target.dtype) and overlap > 0.1
 
 
-def on_one_scale(sets: Sets) -> Sets:
+def on_one_scale(sets: Sets, one_call: bool) -> Sets:
     """All the sets in [-1, 1]. Only the source may be another kind of image than the target, as radar is to optical."""
     target, scaled = sets["target"], {}
     for kind, images in sets.items():
@@ -90,7 +90,7 @@ def on_one_scale(sets: Sets) -> Sets:
         other_size = images.shape[1:] != target.shape[1:]
         if other_size or (kind != "source" and describe(images) != describe(target)):
             raise UserError(f"{difference}. Prepare them alike, as sample.py does without --input.")
-        if same_units(images, target):
+        if (one_call and kind != "source") or same_units(images, target):
             scaled[kind] = signed(images, target)
         elif kind == "source":
             note("Note: the sources are in other units than the targets, so each set has its own brightness scale.")
@@ -118,7 +118,9 @@ def read_sets(folders: dict[str, Path]) -> Sets:
         if len(images) < 2:
             raise UserError(f"{folders[kind]} has one image, and a distribution needs at least two.")
     sets |= {kind: partners(sets["generated"], sets[kind], kind) for kind in ("source", "truth") if kind in sets}
-    target, scaled = sets["target"], on_one_scale(sets)
+    home = folders["target"].parent  # what sample.py wrote there has the targets' units, however far off its values
+    one_call = (home / RECORD).exists() and all(folder.parent == home for folder in folders.values())
+    target, scaled = sets["target"], on_one_scale(sets, one_call)
     if target.dtype != "uint8" or target.shape[0] > 3:
         black, white = target.black_white
         note(

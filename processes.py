@@ -57,11 +57,18 @@ def joined() -> Iterator[None]:
     dist.destroy_process_group()
 
 
-def from_first(value: Any) -> Any:
-    """The first process's value, in every process. So only its machine needs the run folder."""
-    box = [value]
-    if active():
-        dist.broadcast_object_list(box, device=torch.device("cpu"))
+def on_first(function: Callable[[], Any]) -> Any:
+    """Call it in the first process, and give its result or its complaint to all. Only that machine needs the files."""
+    if not active():
+        return function()
+    box: list[Any] = [None, None]
+    try:
+        box[0] = function() if rank() == 0 else None
+    except UserError as error:
+        box[1] = str(error)
+    dist.broadcast_object_list(box, device=torch.device("cpu"))
+    if box[1]:
+        raise UserError(box[1])
     return box[0]
 
 

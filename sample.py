@@ -130,11 +130,16 @@ def load_flow(run: Path, checkpoint: runs.Plain) -> Flow:
 
 
 def aim(sources: list[Images], targets: Images, classes: Sequence[str], chosen: str | None, seed: int) -> list[Images]:
-    """Give each source the class to become: the chosen one, or else one of the targets' at random."""
+    """Give each source the class to become: the chosen one, its partner's, or one of the targets' at random."""
     if not classes:
         return sources
     names = [name for images in sources for name in images.names]
-    labels = dict.fromkeys(names, chosen) if chosen else guidance.in_proportion(names, targets, seed)
+    if chosen:
+        labels = dict.fromkeys(names, chosen)
+    elif targets.paired and set(names) <= set(targets.names):
+        labels = dict(targets.labels)
+    else:
+        labels = guidance.in_proportion(names, targets, seed)
     return [replace(images, labels=labels) for images in sources]
 
 
@@ -150,7 +155,8 @@ def of_class(split: Split, name: str) -> Split:
     targets = split["target"]
     if not (names := [n for n in targets.names if targets.labels[n] == name]):
         raise UserError(f"this split has no target of class {name}. Try the other --split, or --input.")
-    return split | {"target": replace(targets, names=names)}
+    sides = ["source", "target"] if targets.paired else ["target"]
+    return split | {side: replace(split[side], names=names) for side in sides}
 
 
 def read_inputs(path: Path, like: Images) -> list[Images]:

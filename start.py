@@ -41,7 +41,9 @@ def settle(config: Config, train: Split) -> Config:
         if None in wanted:
             raise UserError(f"--data {config.data} has no groups. Choose another --coupling.")
         if lonely := wanted - sources:
-            raise UserError(f"the group {min(map(str, lonely))} has targets but no training source to couple them to.")
+            raise UserError(
+                f"the group {min(map(str, lonely))} has targets but no training source. Add some, or merge it."
+            )
     steps = config.epochs * config.steps_per_epoch(len(targets)) if config.epochs else config.steps
     return replace(config, size=targets.shape[-1], steps=steps)
 
@@ -51,12 +53,11 @@ def open_run(config: Config, method: str = "flow") -> Iterator[Run]:
     """The first process holds the run's folder and prepares it. The others get what it finds there."""
     processes.check_batch(config.batch, config.accumulate)
     with ExitStack() as held:
-        start = autoencoders.find(config.vae) if processes.rank() == 0 else None
+        start = processes.on_first(lambda: autoencoders.find(config.vae))
         dataset = tasks.load(config)
-        config, found = settle(config, dataset["train"]), None
-        if processes.rank() == 0:
-            found = held.enter_context(prepare(config, method, dataset, start))
-        folder, checkpoint, autoencoder, origins = processes.from_first(found)
+        config = settle(config, dataset["train"])
+        found = processes.on_first(lambda: held.enter_context(prepare(config, method, dataset, start)))
+        folder, checkpoint, autoencoder, origins = found
         if origins != [images.origin() for images in dataset["train"].values()]:
             raise UserError("this machine's training images differ from the first machine's.")
         codec = latents.from_plain(checkpoint["codec"], autoencoder and autoencoders.build(autoencoder))

@@ -61,6 +61,8 @@ class Facts(NamedTuple):
 
 def follow(entry: Entry, recipe: Recipe) -> Loaded:
     image, dtype = entry.read()
+    if recipe.blank is not None:
+        image = data.without_blank(image, recipe.blank)
     if recipe.bands:
         image = image[data.require_bands(recipe.bands, len(image), entry.files[0])]
     if recipe.span:

@@ -29,7 +29,13 @@ from data import Split
 from latents import Latents
 from sample import Flow, Sampler
 
-STANDARD: dict[str, Any] = {"two_stage": 0.0, "source_noise": 1.0, "gamma_scale": 0.0, "coupling": "independent"}
+STANDARD: dict[str, Any] = {
+    "two_stage": 0.0,
+    "source_noise": 1.0,
+    "gamma_scale": 0.0,
+    "coupling": "independent",
+    "times": "uniform",
+}
 
 # (flow, sampler, x0, the source domain's label, the label to reach, noise) -> x1
 Method = Callable[[Flow, Sampler, Tensor, Tensor, Tensor, solvers.Noise], Tensor]
@@ -68,10 +74,8 @@ def main(args: argparse.Namespace, method: Method, record: dict[str, object], le
         )
         if processes.rank() > 0:
             return
-        flow, sampler = (
-            sample.make_flow(ema, run.codec, run.checkpoint),
-            Sampler("heun", args.solver_steps, options.seed),
-        )
+        flow = sample.make_flow(ema, run.codec, run.checkpoint)
+        sampler = Sampler("heun", args.solver_steps, options.seed)
 
         def move(x0: Tensor, label: Tensor, noise: solvers.Noise) -> Tensor:
             source_label = torch.full_like(label, run.checkpoint["unet"]["classes"])

@@ -8,9 +8,11 @@ time grid   linear against sigmoid at 25, 50 and 100 Euler steps (Table 6)
 """
 
 import json
+import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +78,18 @@ def draw_pairings(run: Path, split: str, path: Path) -> None:
     report.draw_pairings(path, {"independent": drawn, "minibatch OT": transported, "paired": torch.arange(len(x0))})
 
 
+def with_decoder(run: Path, tiny: autoencoders.Start, steps: int) -> Path:
+    """A copy of the run whose decoder is tuned for that many steps. The encoder never changes, so one flow serves."""
+    checkpoint, copy = runs.load_checkpoint(run), run / f"decoder-{steps}"
+    options = replace(tasks.stored_config(checkpoint["options"]), vae_steps=steps)
+    scales = latents.from_plain(checkpoint["codec"], None).scales
+    copy.mkdir(exist_ok=True)
+    runs.save_autoencoder(copy, autoencoders.obtain(tiny, options, tasks.load(options)["train"], scales))
+    for name in (runs.CHECKPOINT, runs.HELD_OUT):
+        shutil.copyfile(run / name, copy / name)
+    return copy
+
+
 def main(argv: Sequence[str]) -> None:
     parser = config.parser(__doc__, list(tasks.TASKS), without={"out", "coupling", "paired"})
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the runs and the results")
@@ -91,7 +105,7 @@ def main(argv: Sequence[str]) -> None:
     with redirect_stdout(sys.stderr):
         metrics.feature_extractor(inception)  # a missing download should not wait for hours of training
         paired = trained("paired", coupling="paired")
-        test = adapt.prepare(runs.load_checkpoint(paired)["options"], split)
+        test = adapt.prepare(paired, runs.load_checkpoint(paired)["options"], split)
         draw_pairings(paired, split, out / "pairings.png")
 
         def scores(run: Path, steps: int = 50, kappa: int = 10) -> dict[str, Any]:
@@ -107,13 +121,15 @@ def main(argv: Sequence[str]) -> None:
             for name, kappa in [("linear", 0), ("sigmoid", 10)]
         }
         try:
-            autoencoders.find(tiny)
+            start = autoencoders.find(tiny)
+            assert start is not None
         except UserError as error:
             note(f"Table 5 is left out: {error}")
         else:
+            options = runs.load_checkpoint(paired)["options"]
+            base = paired if options["vae"] == "taesd3" else trained("tiny", coupling="paired", vae=tiny, vae_steps=0)
             lengths = {"published": 0, "fine-tuned": flags.get("vae_steps") or TUNED_DECODER["vae_steps"]}
-            found = {name: trained(name, coupling="paired", vae=tiny, vae_steps=n) for name, n in lengths.items()}
-            tables["Decoder"] = {name: row(scores(run)) for name, run in found.items()}
+            tables["Decoder"] = {name: row(scores(with_decoder(base, start, n))) for name, n in lengths.items()}
     storage.write(out / "results.json", json.dumps(tables, indent=1).encode())
     print("\n".join(markdown(title, rows) for title, rows in tables.items()))
 

@@ -63,14 +63,20 @@ class Test:
 
 
 def prepare(
-    options: runs.Plain, split: str, model: Path | None = None, steps: int | None = None, ignored: Sequence[int] = ()
+    run: Path,
+    options: runs.Plain,
+    split: str,
+    model: Path | None = None,
+    steps: int | None = None,
+    ignored: Sequence[int] = (),
 ) -> Test:
     dataset = tasks.load(replace(tasks.stored_config(options), max_train=None))
-    train, held = (
-        answers.with_masks(dataset["train"]["target"], "training"),
-        held_out.without_duplicates(dataset[split]),
-    )
+    for side, stored in held_out.load(run, split).items():
+        if stored.names != dataset[split][side].names:  # then the flow may have trained on what is held out now
+            raise UserError(f"the {split} split has changed since {run} was trained. Run its training command again.")
+    held = held_out.without_duplicates(dataset[split])
     source, target = (answers.with_masks(held[side], f"{split} {side}") for side in ("source", "target"))
+    train = answers.without_scenes(answers.with_masks(dataset["train"]["target"], "training"), source)
     legend = answers.find_legend(train, getattr(tasks.TASKS.get(options["data"]), "CLASSES", None), ignored)
     steps = steps or max(1000, 5 * len(train) // predictor.BATCH)
     predict = predictor.exported(model, legend) if model else predictor.trained(train, legend, steps)
@@ -142,7 +148,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     own = parser.add_mutually_exclusive_group()
     own.add_argument("--model", type=Path, metavar="FILE", help="your own frozen model, from torch.export.save")
     own.add_argument("--model-steps", type=COUNT, help="to train ours for (default: five epochs, and at least 1000)")
-    parser.add_argument("--ignore", type=int, action="append", default=[], metavar="VALUE", help="in the masks")
+    parser.add_argument(
+        "--ignore", type=answers.mask_value, action="append", default=[], help="a mask's value or #rrggbb"
+    )
     sample.add_sampler_flags(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parser.parse_args(argv)
@@ -150,32 +158,27 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def main(argv: Sequence[str]) -> None:
     args = parse(argv)
-    if not (args.run / runs.CHECKPOINT).exists() and (record := metrics.read_record(args.run, RECORD)):
-        args.run, args.outputs = args.run.resolve() / record["run"], args.run
-    checkpoint, split = (
-        runs.load_checkpoint(args.run),
-        args.split or metrics.read_record(args.outputs, RECORD).get("split"),
-    )
-    options = checkpoint["options"]
+    run, outputs = args.run, args.outputs
+    if not (run / runs.CHECKPOINT).exists() and (run / RECORD).exists():
+        run, outputs = run.resolve() / metrics.read_record(run, RECORD)["run"], run
+    record, checkpoint = metrics.read_record(outputs, RECORD), runs.load_checkpoint(run)
+    if record.get("reverse"):
+        raise UserError(f"{outputs} goes from the targets to the sources, and the frozen model knows only targets.")
+    options, split = checkpoint["options"], args.split or record.get("split") or "test"
     if args.data:
         options |= {"root" if options["data"] in tasks.TASKS else "data": str(args.data)}
     elif not Path(where := options["root"] or options["data"]).exists() and where not in tasks.TASKS:
         raise UserError(f"the masks are in the run's data, which is no longer at {where}. Give its place as --data.")
-    sampler, flow = (
-        sample.choose_sampler(options, vars(args)),
-        None if args.outputs else sample.load_flow(args.run, checkpoint),
-    )
-    test = prepare(options, split or "test", args.model, args.model_steps, args.ignore)
-    adapted = (
-        translated(test, flow, sampler)
-        if flow
-        else read_outputs(args.outputs, test).batches(devices.batch_size(test.target.shape))
-    )
-    ours = (
-        args.outputs and (args.outputs / RECORD).exists()
-    )  # a picture among someone else's outputs would pass for one
-    scores = compare(test, adapted, (args.outputs if ours else args.run) / report.PICTURE)
-    print(json.dumps(scores | {"n": len(test.source), "split": split or "test"}) if args.json else report.table(scores))
+    sampler = sample.choose_sampler(options, vars(args))
+
+    test = prepare(run, options, split, args.model, args.model_steps, args.ignore)
+    if outputs:
+        adapted: Iterable[Images] = read_outputs(outputs, test).batches(devices.batch_size(test.target.shape))
+    else:
+        adapted = translated(test, sample.load_flow(run, checkpoint), sampler)
+    # Among someone else's outputs, the picture would pass for one of them.
+    scores = compare(test, adapted, (outputs if record else run) / report.PICTURE)
+    print(json.dumps(scores | {"n": len(test.source), "split": split}) if args.json else report.table(scores))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """The right answers for a downstream model: a mask of class numbers for each image, or a flag for each label."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,18 @@ from data import Images, centre_square, in_parallel
 from floweo.accuracy import IGNORED
 
 MOST_CLASSES = 64
+
+
+def spelled(code: float) -> str:
+    return f"#{-int(code):06x}" if code < 0 else f"{code:g}"
+
+
+def mask_value(text: str) -> int:
+    """The inverse, for a flag."""
+    if not text.startswith("#"):
+        return int(text)
+    red, green, blue = bytes.fromhex(text[1:])
+    return red if red == green == blue else -int(text[1:], 16)
 
 
 @dataclass(frozen=True)
@@ -36,7 +49,7 @@ class Legend:
         if strange.any():
             name = images.names[int(strange.nonzero()[0, 0])]
             raise UserError(
-                f"the mask of {name} holds {coded[strange][0]:g}, which is no class. Mend it, or use --ignore."
+                f"the mask of {name} holds {spelled(float(coded[strange][0]))}, which is no class. See --ignore."
             )
         return numbers
 
@@ -67,9 +80,20 @@ def find_legend(train: Images, classes: Sequence[str] | None, ignored: Sequence[
                 "Save them without smoothing, as PNG or TIFF: JPEG blurs their classes."
             )
     codes = sorted(map(int, found))
-    if len(codes) > 2 and codes == [*range(codes[0], codes[0] + len(codes) - 1), 255] and codes[0] <= 1:
+    if len(codes) > 2 and codes == [*range(codes[0], codes[0] + len(codes) - 1), 255] and codes[0] in (0, 1):
         note("The masks count their classes from 0 or 1, so 255 is taken to mean `ignore`.")
         codes, ignored = codes[:-1], [*ignored, 255]
     if len(codes) < 2:
         raise UserError("the training masks hold fewer than two classes.")
-    return Legend(list(map(str, codes)), codes, list(ignored), multi_label=False)
+    return Legend(list(map(spelled, codes)), codes, list(ignored), multi_label=False)
+
+
+def without_scenes(train: Images, held: Images) -> Images:
+    """An unpaired run holds out each side by itself, so a held-out source's scene may be among the training targets."""
+    twins = {PurePosixPath(name).stem.casefold(): name for name in held.names}
+
+    def seen(name: str) -> bool:
+        twin = twins.get(PurePosixPath(name).stem.casefold())
+        return twin is not None and torch.equal(train.masks[name]().nan_to_num(), held.masks[twin]().nan_to_num())
+
+    return train if train.paired else replace(train, names=[name for name in train.names if not seen(name)])

@@ -1,7 +1,7 @@
 """Translate a whole scene, of any size, into a GeoTIFF that lies exactly over it.
 
-The scene is brought to the scale that the run was trained at, and cut into tiles that overlap by half. Each tile's
-weight falls smoothly to nothing at its edges, so no seam is left, and overlapping tiles get the same noise.
+The scene is cut into tiles that overlap by half, and each is brought to the scale that the run was trained at. A
+tile's weight falls smoothly to nothing at its edges, so no seam is left, and overlapping tiles get the same noise.
 
     python -m floweo.scene RUN SCENE.tif --out TRANSLATED.tif
 """
@@ -37,36 +37,42 @@ from sample import Flow, Sampler
 GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)  # scale, tie points, matrix, three for the CRS, RPCs
 
 
-def blend(flow: Flow, sampler: Sampler, scene: Tensor, tile: int, label: int = 0) -> Tensor:
-    """A scene (C, H, W) at the run's scale to its translation."""
+def tile_noise(flow: Flow, row: int, column: int, side: int, seed: int) -> Tensor:
+    """A tile is four squares of that side. Each square has its own noise, in whichever tile it lies."""
+
+    def square(*place: int) -> Tensor:
+        generator = torch.Generator().manual_seed(storage.seed_from(seed, *place))
+        return torch.randn(flow.model.stem.in_channels, side, side, generator=generator)
+
+    return torch.cat([torch.cat([square(r, c) for c in (column, column + 1)], dim=2) for r in (row, row + 1)], dim=1)
+
+
+def blend(flow: Flow, sampler: Sampler, scene: Tensor, size: int, scale: float = 1, label: int = 0) -> Tensor:
+    """A scene (C, H, W) to its translation. The network sees tiles of about `size`, enlarged by `scale`."""
     factor = flow.codec.vae.factor if flow.codec.vae else 1
-    stride = factor * math.ceil(tile / 2 / factor)  # so that all the tiles' latents lie on one grid
-    tile, (height, width) = 2 * stride, scene.shape[1:]
-    rows, columns = (range(0, max(1, side - stride), stride) for side in (height, width))
-    scene = F.pad(scene, (0, columns[-1] + tile - width, 0, rows[-1] + tile - height), mode="replicate")
-    corners = [(r, c) for r, c in product(rows, columns) if not scene[:, r : r + tile, c : c + tile].isnan().all()]
+    half = math.ceil(size / 2 / factor)  # of a tile, in the flow's space
+    size, stride = 2 * half * factor, max(1, round(half * factor / scale))
+    height, width = scene.shape[1:]
+    rows, columns = (max(1, math.ceil(side / stride) - 1) for side in (height, width))
+    scene = F.pad(scene, (0, (columns + 1) * stride - width, 0, (rows + 1) * stride - height), mode="replicate")
 
-    def cut(x: Tensor, corner: tuple[int, int], scale: int = 1) -> Tensor:
-        return x[:, corner[0] // scale : (corner[0] + tile) // scale, corner[1] // scale : (corner[1] + tile) // scale]
+    def tile(x: Tensor, row: int, column: int) -> Tensor:
+        return x[:, row * stride : (row + 2) * stride, column * stride : (column + 2) * stride]
 
-    generator, latent_shape = torch.Generator().manual_seed(sampler.seed), [side // factor for side in scene.shape[1:]]
-    noise = torch.randn(flow.model.stem.in_channels, *latent_shape, generator=generator)
-    bell = (math.pi * (torch.arange(tile) + 0.5) / tile).sin() ** 2  # two of these, half a tile apart, add up to 1
+    places = [place for place in product(range(rows), range(columns)) if not tile(scene, *place).isnan().all()]
+    bell = (math.pi * (torch.arange(2 * stride) + 0.5) / (2 * stride)).sin() ** 2  # with its neighbour's, it makes 1
     window = bell[:, None] * bell
-    total, weight = (
-        torch.zeros(len(flow.codec.scales["target"].mean), *scene.shape[1:]),
-        torch.zeros(1, *scene.shape[1:]),
-    )
-    size = devices.batch_size((tile, tile))
-    for i in tqdm(range(0, len(corners), size), "translating", unit="batch"):
-        batch = corners[i : i + size]
-        x0 = latents.encode(flow.codec, torch.stack([cut(scene, corner) for corner in batch]), "source")
-        z = devices.send(torch.stack([cut(noise, corner, factor) for corner in batch]))
+    total = torch.zeros(len(flow.codec.scales["target"].mean), *scene.shape[1:])
+    weight, count = torch.zeros_like(total[:1]), devices.batch_size((size, size))
+    for i in tqdm(range(0, len(places), count), "translating", unit="batch", mininterval=1):
+        batch = places[i : i + count]
+        x0 = latents.encode(flow.codec, torch.stack([data.resize(tile(scene, *at), size) for at in batch]), "source")
+        z = devices.send(torch.stack([tile_noise(flow, *at, half, sampler.seed) for at in batch]))
         x1 = sample.transport(flow, sampler, x0, devices.send(torch.full((len(batch),), label)), z.expand_as)
-        for corner, image in zip(batch, latents.decode(flow.codec, x1, (tile, tile)), strict=True):
-            cut(total, corner).add_(window * image)
-            cut(weight, corner).add_(window)
-    return total.div_(weight)[:, :height, :width]  # NaN where there was nothing to translate
+        for place, image in zip(batch, latents.decode(flow.codec, x1, (size, size)), strict=True):
+            tile(total, *place).add_(window * data.resize(image, 2 * stride))
+            tile(weight, *place).add_(window)
+    return total.div_(weight)[:, :height, :width]
 
 
 def read_scene(path: Path, like: Images) -> Tensor:
@@ -91,17 +97,12 @@ def geo_tags(path: Path) -> list[tuple[Any, ...]]:
 
 def translate_scene(flow: Flow, sampler: Sampler, scene: Tensor, split: data.Split, label: int) -> np.ndarray:
     """(H, W, C) in the target's number type, with the scene's own no-data."""
-    source, (height, width) = split["source"], scene.shape[1:]
-    tile, missing = source.shape[-1], scene.isnan().all(dim=0)
-    scale = tile / (source.recipe.file_side or tile)
+    size = split["source"].shape[-1]
+    scale = size / (split["source"].recipe.file_side or size)
     if scale != 1:
-        note(f"Translating at {scale:g} times the scene's resolution, as in training. The output has its size.")
-        scene = data.resize(scene, (max(1, round(height * scale)), max(1, round(width * scale))))
-    image, bands = blend(flow, sampler, scene, tile, label), []
-    for band, mean in zip(image.split(1), flow.codec.scales["target"].mean.flatten().tolist(), strict=True):
-        band = data.resize(band, (height, width)).nan_to_num_(mean).masked_fill_(missing, torch.nan)
-        bands.append(data.to_array(band, split["target"].dtype))
-    return np.ma.concatenate(bands, axis=2)
+        note(f"Translating at {scale:g} times the scene's resolution, as in training. The output has the scene's size.")
+    image = blend(flow, sampler, scene, size, scale, label).masked_fill_(scene.isnan().all(dim=0), torch.nan)
+    return np.ma.concatenate([data.to_array(band, split["target"].dtype) for band in image.split(1)], axis=2)
 
 
 def main(argv: Sequence[str]) -> None:

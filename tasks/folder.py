@@ -24,7 +24,6 @@ PAIRED: dict[str, Any] = {
     "source_noise": 0.0,
     "gamma_scale": 0.0,
     "flips": True,
-    "times": "early",
     "solver": "euler",
     "kappa": 10.0,
 }
@@ -71,13 +70,16 @@ def list_split(root: Path, split: str, config: Config, spellings: dict[str, str]
     """`spellings` keeps the first spelling of each subfolder, so that Dose5 and dose5 are one class."""
 
     def entry(name: str, path: Path, side: str) -> Entry:
-        folders, found = list(PurePosixPath(name).parts[:-1]), {}
-        classes, groups = config.classes and side == "target", config.coupling == "grouped" and split == "train"
-        for kind, flag in [("label", "--classes")] * classes + [("group", "--coupling grouped")] * groups:
-            if not folders:
+        folders = iter(PurePosixPath(name).parts[:-1])
+
+        def next_folder(flag: str) -> str:
+            if (spelling := next(folders, None)) is None:
                 raise UserError(f"{flag} needs every image in a subfolder that names it, and {path} is in none.")
-            found[kind] = spellings.setdefault(folders[0].casefold(), folders.pop(0))
-        return file_entry(name, path, **found)
+            return spellings.setdefault(spelling.casefold(), spelling)
+
+        label = next_folder("--classes") if config.classes and side == "target" else ""
+        group = next_folder("--coupling grouped") if config.coupling == "grouped" and split == "train" else ""
+        return file_entry(name, path, label, group)
 
     folders = {side: folder for side, letter in SIDES.items() if (folder := subfolder(root, split + letter))}
     sides = {side: [entry(*item, side) for item in find_images(folder).items()] for side, folder in folders.items()}

@@ -31,16 +31,17 @@ def find_table(config: Config, kind: str) -> Path:
 def load(config: Config) -> Dataset:
     metadata, labels = find_table(config, "metadata"), find_table(config, "chexpert")
     side_of = {
-        study: published.code(finding, EFFUSION, "Pleural Effusion", labels)
+        study.removesuffix(".0"): published.code(finding, EFFUSION, "Pleural Effusion", labels)
         for study, finding in published.read_table(labels, ["study_id", "Pleural Effusion"])
     }
     sides, absent = splits.Sides(source=[], target=[]), 0
     columns = ["dicom_id", "subject_id", "study_id", "ViewPosition"]
     for dicom, patient, study, view in published.read_table(metadata, columns):
+        patient, study = patient.removesuffix(".0"), study.removesuffix(".0")  # as a spreadsheet may write them
         if view.upper() == "AP" and (side := side_of.get(study)):
             path = metadata.parent / "files" / f"p{patient[:2]}" / f"p{patient}" / f"s{study}" / f"{dicom}.jpg"
             if path.exists():
-                sides[side].append(file_entry(path.name, path, group=patient))
+                sides[side].append(file_entry(path.name, path))
             else:
                 absent += 1
     if not all(sides.values()):
@@ -48,6 +49,6 @@ def load(config: Config) -> Dataset:
     if absent:
         note(f"{absent} of the selected images are not on disk, and are left out.")
     both = dict.fromkeys(["test", "val"], ("source", "target"))
-    listing = splits.hold_out(sides, dict(both), unit=lambda _, entry: entry.group)
+    listing = splits.hold_out(sides, dict(both), unit=lambda _, entry: entry.files[0].parent.parent)
     recipe = Recipe(config.bands, squash=True)  # a central square could cut off the lungs' bases, where fluid gathers
     return published.expect(splits.finish(listing, config, SIZE, recipe, recipe), config, channels=1, dtype="uint8")

@@ -57,10 +57,11 @@ def with_masks(sides: Sides, folder: Path) -> Sides:
 
 
 def read_mask(path: Path) -> Tensor:
-    """(1, H, W), with NaN for no-data and negative codes. A colour becomes the number 0xRRGGBB."""
+    """(1, H, W), with NaN for no-data and negative values. A colour that is no gray becomes the number -0xRRGGBB."""
     image, dtype = data.load(path)
-    if len(image) == 3 and dtype == "uint8" and not data.is_gray(image):
-        return (image * torch.tensor([65536, 256, 1])[:, None, None]).sum(dim=0, keepdim=True)
+    if len(image) == 3 and dtype == "uint8":
+        colour = (image * torch.tensor([65536, 256, 1])[:, None, None]).sum(dim=0, keepdim=True)
+        return image[:1].where((image == image[:1]).all(dim=0), -colour)
     if not data.is_gray(image):
         raise UserError(f"{path}: a mask has one channel or 8-bit colours, and this has {len(image)} x {dtype}.")
     return image[:1].masked_fill(image[:1] < 0, torch.nan)

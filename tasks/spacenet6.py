@@ -46,7 +46,7 @@ def make_tile(root: Path, name: str, buildings: list[str]) -> tiles.Tile:
 
     def read(side: str) -> data.Loaded:
         image, dtype = data.load(files[side])
-        return image.masked_fill((image == 0).all(dim=0), torch.nan), dtype  # the band beyond a strip's edge
+        return data.without_blank(image, 0), dtype  # the band beyond a strip's edge
 
     def mask() -> Tensor:
         if not buildings:  # even a tile without any has a row
@@ -82,4 +82,6 @@ def load(config: Config) -> Dataset:
         split: tiles.crops(found, TILE, tiles.SIZE, (lambda _: overlapping) if split == "train" else lambda _: apart)
         for split, found in split_by_position([make_tile(root, name, buildings[name]) for name in names]).items()
     }
-    return splits.finish(listing, config, tiles.SIZE, Recipe(config.bands or RADAR), Recipe(), paired=True)
+    return splits.finish(
+        listing, config, tiles.SIZE, Recipe(config.bands or RADAR, blank=0), Recipe(blank=0), paired=True
+    )

@@ -37,12 +37,13 @@ https://spacenet-dataset.s3.amazonaws.com/spacenet/SN8_floods/tarballs/, and unp
 
 def parts(geometry: dict[str, Any] | None, kind: str) -> list[Any]:
     """The coordinates of each Polygon or LineString in a GeoJSON geometry."""
-    geometry = geometry or {}
-    if geometry.get("type") == "GeometryCollection":
+    if not geometry:
+        return []
+    if geometry["type"] == "GeometryCollection":
         return [part for member in geometry["geometries"] for part in parts(member, kind)]
-    return {kind: [geometry.get("coordinates")], f"Multi{kind}": geometry.get("coordinates")}.get(
-        geometry.get("type", "")
-    ) or []
+    if geometry["type"] == f"Multi{kind}":
+        return geometry["coordinates"]
+    return [geometry["coordinates"]] if geometry["type"] == kind else []
 
 
 def draw_mask(annotations: Path, image: Path) -> Tensor:
@@ -72,6 +73,7 @@ def make_tile(area: Path, label: str, before: str, after: str) -> tiles.Tile:
 
     def read(side: str) -> data.Loaded:
         image, dtype = data.load(files[side])
+        image = image.nan_to_num(255)  # some files tag 255 as no-data, where it is a white roof
         return data.resize(image, (TILE, TILE)) if side == "source" else image, dtype  # the same ground, other pixels
 
     return tiles.Tile(Path(before).stem, files, read, partial(draw_mask, area / "annotations" / label, files["target"]))

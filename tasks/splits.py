@@ -28,13 +28,18 @@ def by_name(_: str, entry: Entry) -> Hashable:
     return entry.name
 
 
+def kind(entry: Entry) -> str:
+    """Training needs a target of every class, and a source of every group."""
+    return entry.label or entry.group
+
+
 def hold_out(sides: Sides, wanted: dict[str, Sequence[str]], unit: Unit = alone) -> Listing:
     """Move a tenth of the entries to each `wanted` split, for the sides that it lists. The rest are "train"."""
     units: dict[Hashable, list[tuple[str, Entry]]] = defaultdict(list)
     for side, entries in sides.items():
         for entry in entries:
             units[unit(side, entry)].append((side, entry))
-    left = Counter((side, entry.label) for side, entries in sides.items() for entry in entries)
+    left = Counter((side, kind(entry)) for side, entries in sides.items() for entry in entries)
     listing: Listing = {name: {side: [] for side in its_sides} for name, its_sides in wanted.items()}
     taken, order = set(), sorted(units, key=seed_from)
     for name, split in listing.items():
@@ -43,9 +48,9 @@ def hold_out(sides: Sides, wanted: dict[str, Sequence[str]], unit: Unit = alone)
             needed = {side for side in split if len(split[side]) < quota[side]}
             if not needed:
                 break
-            members = Counter((side, entry.label) for side, entry in units[key])
-            last_of_its_class = any(left[kind] == count for kind, count in members.items())
-            if key not in taken and not last_of_its_class and needed & {side for side, _ in members}:
+            members = Counter((side, kind(entry)) for side, entry in units[key])
+            last_of_its_kind = any(left[member] == count for member, count in members.items())
+            if key not in taken and not last_of_its_kind and needed & {side for side, _ in members}:
                 taken.add(key)
                 left -= members
                 for side, entry in units[key]:
@@ -63,11 +68,11 @@ def held_out_count(n: int) -> int:
 
 
 def at_most(entries: list[Entry], count: int | None) -> list[Entry]:
-    """A seeded sample, in the order given. It has an image of every class, and lies within each larger sample."""
+    """A seeded sample, in the order given. It has an image of every kind, and lies within each larger sample."""
     if count is None or count >= len(entries):
         return entries
     order = sorted(entries, key=lambda entry: seed_from("sample", entry.name))
-    one_of_each = {entry.label: entry.name for entry in reversed(order)}
+    one_of_each = {kind(entry): entry.name for entry in reversed(order)}
     chosen = set(list(dict.fromkeys([*one_of_each.values(), *(entry.name for entry in order)]))[:count])
     return [entry for entry in entries if entry.name in chosen]
 

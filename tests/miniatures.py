@@ -147,7 +147,14 @@ def spacenet8(root):
         rows = [["label", "pre-event image", "post-event image 1", "post-event image 2"]]
         for tile in (f"{number}_15_{i}" for i in range(3)):
             rows.append([f"{tile}.geojson", f"105_{tile}.tif", f"106_{tile}.tif", ""])
-            write_geotiff(root / area / f"PRE-event/105_{tile}.tif", np.uint8(blocks(rng, 1300, 3, 255)), 7, 60, pixel)
+            write_geotiff(
+                root / area / f"PRE-event/105_{tile}.tif",
+                np.uint8(blocks(rng, 1300, 3, 300).clip(0, 255)),
+                7,
+                60,
+                pixel,
+                "255",
+            )
             write_geotiff(root / area / f"POST-event/106_{tile}.tif", np.uint8(blocks(rng, 701, 3, 255))[:, 1:])
             (root / area / "annotations").mkdir(exist_ok=True)
             (root / area / f"annotations/{tile}.geojson").write_text(json.dumps({"features": features}))

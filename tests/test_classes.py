@@ -112,7 +112,8 @@ def test_no_class_is_lost_to_the_validation_split_or_to_max_train(tmp_path):
     root = make_classes(tmp_path / "data")
     for i in range(30):
         save_png(root / f"trainB/rare{i}/0.png", np.full((8, 8, 3), i, np.uint8))
-    assert len(set(load(root, max_train=33)["train"]["target"].labels.values())) == 33
+    targets = load(root, max_train=33)["train"]["target"]
+    assert len({targets.labels[name] for name in targets.names}) == 33
 
 
 def test_mistakes_with_classes_are_named(tmp_path, folder, run):

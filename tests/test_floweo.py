@@ -19,10 +19,10 @@ import solvers
 import tasks
 from cli import UserError
 from experiments import floweo as ablations
-from floweo import accuracy, adapt, answers, scene
+from floweo import accuracy, adapt, answers, predictor, scene
 from sample import Flow, Sampler
 from scales import Scale
-from tasks import galaxies, rivers
+from tasks import galaxies, pairs, rivers
 
 
 def make_pairs(root, train=24, test=6, side=8):
@@ -225,3 +225,23 @@ def test_the_ablations_make_all_three_tables(tmp_path, narrow_published, quick_f
     assert tables["Coupling"]["paired"] == tables["Time grid"]["sigmoid, 50 steps"] != tables["Coupling"]["ot"]
     assert capsys.readouterr().out.startswith("| Coupling | mIoU | mAcc | FID |")
     assert (tmp_path / "out/pairings.png").exists()
+
+
+def test_a_colour_has_one_code_whatever_else_its_file_holds(tmp_path):
+    save_png(tmp_path / "white.png", np.full((1, 2, 3), 255, np.uint8))
+    save_png(tmp_path / "both.png", np.uint8([[[255, 255, 255], [0, 0, 255]]]))
+    white, both = (pairs.read_mask(tmp_path / name).flatten().tolist() for name in ("white.png", "both.png"))
+    assert white[0] == both[0] == answers.mask_value("#ffffff") != both[1] == answers.mask_value("#0000FF")
+    assert answers.spelled(both[1]) == "#0000ff"
+
+
+def test_no_held_out_scene_reaches_the_segmenter_or_was_seen_by_the_flow(tmp_path, monkeypatch):
+    root, taught = make_pairs(tmp_path / "data", train=40, test=0), []
+    run = fit("--data", root, "--vae", "none", "--steps", 1)
+    options = runs.load_checkpoint(run)["options"]
+    monkeypatch.setattr(predictor, "trained", lambda train, *_: taught.extend(train.names))
+    test = adapt.prepare(run, options, "test")
+    assert len(taught) > 25 and not {n[1:-4] for n in taught} & {n[1:-4] for n in test.source.names}
+    make_pairs(root, train=60, test=0)
+    with pytest.raises(UserError, match="has changed"):
+        adapt.prepare(run, options, "test")

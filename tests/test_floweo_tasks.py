@@ -85,6 +85,7 @@ def test_spacenet8_has_the_papers_crops_and_roads_of_six_metres(tmp_path):
     assert counts(load("spacenet8", size=8)) == [72, 8, 8]
     dataset = load("spacenet8", "root/Germany_Training_Public")
     assert counts(dataset) == [36, 4, 4]
+    assert dataset["test"]["target"].pixels().max() == 255  # and not NaN, whatever the tag says
     test = dataset["test"]["source"]
     mask = test.masks[test.names[0]]()[0]
     assert (test.shape, mask.shape) == ((3, 256, 256), (512, 512))

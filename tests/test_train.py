@@ -112,6 +112,12 @@ def test_flags_beat_the_preset_which_beats_the_defaults():
     assert (config.steps, config.size, config.gamma) == (7, 32, "sin2")
 
 
+def test_standard_flow_matching_draws_uniform_times():
+    found = [tasks.configure({"data": "x", "coupling": name}).times for name in ("independent", "ot", "paired")]
+    assert found == ["uniform", "middle", "early"]
+    assert tasks.configure({"data": "reben"}).times == "uniform"
+
+
 def test_epochs_count_passes_over_the_targets(folder):
     run = train.main(["--data", str(folder), "--vae", "none", "--width", "8", "--batch", "4", "--epochs", "2"])
     assert runs.load_checkpoint(run)["step"] == 6  # 10 training targets, in batches of 4
