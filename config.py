@@ -56,9 +56,7 @@ class Config:
     )
     size: int | None = option(None, "side in pixels (default: the images' own, up to 64)", type=number(int, 4, 2049))
     bands: tuple[int, ...] | None = option(None, "bands to use, counted from 0", type=band_list, metavar="I,J,K")
-    crop: int | None = option(
-        None, "train on random squares of this side, in pixels", type=number(int, 4), metavar="PX"
-    )
+    crop: float = option(0.0, "train on random squares of this share of the side; 0 for whole images", type=FRACTION)
     flips: bool = option(False, "train on turned and mirrored images too", action=argparse.BooleanOptionalAction)
     max_train: int | None = option(None, "train on at most this many images a side", type=COUNT)
 
@@ -93,6 +91,7 @@ class Config:
 
     # What sample.py uses unless told otherwise. A preset may set them; they have no flags here.
     solver: str = "heun"
+    solver_steps: int = 50
     kappa: float = 0.0
 
     def steps_per_epoch(self, targets: int) -> int:
@@ -100,7 +99,7 @@ class Config:
 
     def cropped(self, side: int) -> int:
         """The side of a training crop, on a grid of which the whole image takes `side` positions."""
-        return min(side, math.ceil(side * self.crop / self.size)) if self.crop and self.size else side
+        return math.ceil(side * self.crop) or side
 
 
 def parser(description: str | None, tasks: Sequence[str], without: Container[str] = ()) -> Parser:

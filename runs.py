@@ -21,7 +21,18 @@ from cli import UserError
 FORMAT = 1
 CHECKPOINT, AUTOENCODER, HELD_OUT = "checkpoint.pt", "autoencoder.pt", "held_out.npz"
 OPTIONS, PICTURE, LOSS_PLOT, LOCK = "options.json", "samples.png", "loss.png", ".training.lock"
-FREE_OPTIONS = {"data", "root", "out", "steps", "epochs", "save_every", "accumulate"}  # may change when resuming
+FREE_OPTIONS = {
+    "data",
+    "root",
+    "out",
+    "steps",
+    "epochs",
+    "save_every",
+    "accumulate",
+    "solver",
+    "solver_steps",
+    "kappa",
+}  # may change when resuming
 
 Plain = dict[str, Any]  # tensors, numbers, text, and lists and dictionaries of them
 

@@ -168,7 +168,7 @@ def read_inputs(path: Path, like: Images) -> list[Images]:
 def add_sampler_flags(parser: argparse.ArgumentParser) -> None:
     names = [*solvers.ODE_SOLVERS, *solvers.SDE_SOLVERS]
     parser.add_argument("--solver", choices=names, help="default: heun, or euler for a paired run")
-    parser.add_argument("--steps", type=COUNT, help="of the solver (default: 50)")
+    parser.add_argument("--steps", type=COUNT, help="of the solver (default: 50, or 4 for a paired folder)")
     parser.add_argument(
         "--kappa", type=AMOUNT, help="of the sigmoid time grid (default: 0, linear; 10 for a paired run)"
     )
@@ -178,7 +178,7 @@ def add_sampler_flags(parser: argparse.ArgumentParser) -> None:
 def choose_sampler(options: runs.Plain, flags: dict[str, Any]) -> Sampler:
     """The run's own way of sampling, under the flags that were given."""
     given = {field.name: flags[field.name] for field in fields(Sampler) if flags.get(field.name) is not None}
-    sampler = replace(Sampler(options["solver"], kappa=options["kappa"]), **given)
+    sampler = replace(Sampler(options["solver"], options["solver_steps"], kappa=options["kappa"]), **given)
     if sampler.solver in solvers.SDE_SOLVERS and options["gamma_scale"] == 0:
         raise UserError("an SDE needs the score, which a run with --gamma-scale 0 does not have. Use --solver heun.")
     if sampler.reverse and options["source_noise"]:

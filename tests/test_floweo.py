@@ -78,7 +78,7 @@ def test_pairs_are_found_by_stem_and_the_lonely_are_named(tmp_path, capsys, monk
 @pytest.mark.parametrize("vae", ["none", "train"])
 def test_both_images_of_a_pair_get_one_crop_and_one_flip(vae, tmp_path):
     root = make_pairs(tmp_path / "data", side=16)
-    run = fit("--data", root, "--coupling", "paired", "--vae", vae, "--vae-steps", 0, "--crop", 8, "--flips")
+    run = fit("--data", root, "--coupling", "paired", "--vae", vae, "--vae-steps", 0, "--crop", 0.5, "--flips")
     checkpoint = runs.load_checkpoint(run)
     config, codec = tasks.stored_config(checkpoint["options"]), sample.load_flow(run, checkpoint).codec
     train = load(root)["train"]
