@@ -168,7 +168,7 @@ def read_inputs(path: Path, like: Images) -> list[Images]:
 def add_sampler_flags(parser: argparse.ArgumentParser) -> None:
     names = [*solvers.ODE_SOLVERS, *solvers.SDE_SOLVERS]
     parser.add_argument("--solver", choices=names, help="default: heun, or euler for a paired run")
-    parser.add_argument("--steps", type=COUNT, help="of the solver (default: 50, or 4 for a paired folder)")
+    parser.add_argument("--steps", type=COUNT, help="of the solver (default: 50, or 10 for a paired folder)")
     parser.add_argument(
         "--kappa", type=AMOUNT, help="of the sigmoid time grid (default: 0, linear; 10 for a paired run)"
     )
