@@ -73,7 +73,7 @@ def draw_times(x: Tensor, density: str = "uniform") -> Tensor:
     if density == "uniform":  # both papers
         return t.uniform_(T_MARGIN, 1 - T_MARGIN)
     if density == "middle":  # where unpaired paths cross
-        return t.normal_(0, 0.5).sigmoid().clamp(T_MARGIN, 1 - T_MARGIN)
+        return t.normal_().sigmoid().clamp(T_MARGIN, 1 - T_MARGIN)
     return (t.uniform_() ** 8).clamp(T_MARGIN, 1 - T_MARGIN)  # "early": with pairs, x_t soon gives x1 away
 
 
