@@ -38,9 +38,8 @@ def option(default: Any, help: str, **flag: Any) -> Any:
 
 COUNT, AMOUNT, FRACTION = number(int, 1), number(float, 0), number(float, 0, 1)
 
-# Defaults that follow another option, unless a preset or a flag says otherwise.
+# The default --vae-steps for each --vae.
 VAE_STEPS = {"train": 600, "kl-f4-scratch": 100_000, "kl-f4": 0, "taesd3": 0}
-TIMES = {"ot": "middle", "paired": "early"}
 
 
 @dataclass(frozen=True)
@@ -68,9 +67,8 @@ class Config:
     gamma: str = option("sin2", "injection 3: shape of the interpolant noise", choices=["sin2", "sqrt", "quadratic"])
     gamma_scale: float = option(0.1, "injection 3: its scale a; 1 in the paper", type=AMOUNT)
     times: str = option(
-        "uniform", "where t is drawn most often (default: middle under OT, early with pairs, else uniform)",
-        choices=["uniform", "middle", "early"],
-    )  # fmt: skip
+        "uniform", "how t is drawn (default: uniform, or early for a folder's pairs)", choices=["uniform", "early"]
+    )
     coupling: str = option("ot", "which source meets which target", choices=["independent", "grouped", "paired", "ot"])
 
     vae: str = option("train", "the autoencoder: train, none (pixels), kl-f4, kl-f4-scratch, taesd3 or a file")

@@ -64,17 +64,14 @@ def make_gamma(name: str, a: float) -> Schedule:
     return gamma
 
 
-def draw_times(x: Tensor, density: str = "uniform") -> Tensor:
-    """One time for each item of the batch x.
+def draw_times(x: Tensor, early: bool = False) -> Tensor:
+    """One time for each item of the batch x: uniform, as in both papers, or mostly early.
 
-    Every density has the same best v. It only decides where along the path a small network spends its effort.
+    The best v is the same either way. But between true pairs, x_t soon gives x1 away, so only the first moments
+    teach the network to translate, and a small one should spend its effort there.
     """
-    t = torch.empty(len(x), device=x.device)
-    if density == "uniform":  # both papers
-        return t.uniform_(T_MARGIN, 1 - T_MARGIN)
-    if density == "middle":  # where unpaired paths cross
-        return t.normal_().sigmoid().clamp(T_MARGIN, 1 - T_MARGIN)
-    return (t.uniform_() ** 8).clamp(T_MARGIN, 1 - T_MARGIN)  # "early": with pairs, x_t soon gives x1 away
+    t = torch.empty(len(x), device=x.device).uniform_(T_MARGIN, 1 - T_MARGIN)
+    return (t**8).clamp(min=T_MARGIN) if early else t
 
 
 def perturb_source(x0: Tensor, z: Tensor, noise: float, stage_one: bool = False) -> Tensor:

@@ -48,7 +48,7 @@ Sides = tuple[Latents, Latents]
 def examples(x0: Tensor, x1: Tensor, label: Tensor, config: Config, stage_one: bool) -> tuple[Tensor, ...]:
     """From a coupled batch to the network's inputs and the right answers, with all three injections."""
     x0 = perturb_source(x0, torch.randn_like(x0), config.source_noise, stage_one)
-    t, z = draw_times(x0, config.times), torch.randn_like(x0)
+    t, z = draw_times(x0, early=config.times == "early"), torch.randn_like(x0)
     x_t, velocity = interpolate(x0, x1, z, t, make_gamma(config.gamma, config.gamma_scale))
     return x_t, t, drop_labels(label), velocity, z if config.gamma_scale else 0 * z  # no gamma: E[z | x_t] is 0
 

@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from cli import UserError, note
-from config import TIMES, VAE_STEPS, Config
+from config import VAE_STEPS, Config
 from data import Dataset
 from tasks import (
     bbbc,
@@ -48,7 +48,7 @@ def configure(flags: dict[str, Any]) -> Config:
     options = preset | flags
     options["paired"] = paired or options.get("coupling") == "paired"
     options.setdefault("vae_steps", VAE_STEPS.get(options.get("vae", "train"), 0))
-    options.setdefault("times", TIMES.get(options.get("coupling", Config.coupling), "uniform"))
+    options.setdefault("times", "early" if options.get("coupling") == "paired" else "uniform")
     return Config(**options)
 
 

@@ -110,7 +110,7 @@ def test_a_run_its_output_folder_and_foreign_outputs_are_scored_alike(tmp_path, 
 
 def test_the_built_in_task_is_adapted_and_can_be_reversed(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(rivers, "COUNTS", {"train": 100, "val": 4, "test": 10})
-    run = fit("--data", "rivers", "--size", 16, "--steps", 200, "--width", 16, "--batch", 8)
+    run = fit("--data", "rivers", "--size", 16, "--steps", 200, "--width", 16, "--batch", 8, "--times", "uniform")
     assert "simulated" in capsys.readouterr().err
     result = adapted(capsys, run, "--model-steps", 80, "--steps", 10)
     assert result["no_adaptation"]["miou"] + 15 < result["adapted"]["miou"] < result["upper_bound"]["miou"]

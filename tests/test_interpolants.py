@@ -65,11 +65,10 @@ def test_times_are_uniform_and_keep_the_square_root_finite():
     assert interpolants.sqrt(t)[1].abs().max() < 23
 
 
-def test_the_other_times_have_their_stated_distributions():
-    middle, early = (interpolants.draw_times(torch.empty(200_000), name) for name in ("middle", "early"))
-    assert (middle.logit().mean(), middle.logit().std()) == pytest.approx((0, 1), abs=0.015)
-    assert (early < 1 / 256).float().mean() == pytest.approx(0.5, abs=0.01)
-    assert interpolants.sqrt(torch.cat([middle, early]))[1].abs().max() < 23
+def test_early_times_are_the_eighth_power_of_uniform_ones():
+    t = interpolants.draw_times(torch.empty(200_000), early=True)
+    assert [(t < limit**8).float().mean() for limit in (0.5, 0.9)] == pytest.approx([0.5, 0.9], abs=0.01)
+    assert interpolants.sqrt(t)[1].abs().max() < 23
 
 
 def test_ot_is_the_cheapest_permutation():

@@ -114,7 +114,7 @@ def test_flags_beat_the_preset_which_beats_the_defaults():
 
 def test_standard_flow_matching_draws_uniform_times():
     found = [tasks.configure({"data": "x", "coupling": name}).times for name in ("independent", "ot", "paired")]
-    assert found == ["uniform", "middle", "early"]
+    assert found == ["uniform", "uniform", "early"]
     assert tasks.configure({"data": "reben"}).times == "uniform"
 
 
