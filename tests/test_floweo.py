@@ -108,6 +108,7 @@ def test_a_run_its_output_folder_and_foreign_outputs_are_scored_alike(tmp_path, 
     assert adapted(capsys, run, "--outputs", exact, "--model-steps", 60, "--data", moved) == result
 
 
+@pytest.mark.slow
 def test_the_built_in_task_is_adapted_and_can_be_reversed(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(rivers, "COUNTS", {"train": 100, "val": 4, "test": 10})
     run = fit("--data", "rivers", "--size", 16, "--steps", 200, "--width", 16, "--batch", 8, "--times", "uniform")

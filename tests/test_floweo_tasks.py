@@ -26,6 +26,7 @@ NATIVE = Path(os.environ.get("STOCHFLOW_TEST_DATA", "unset")) / "native"
 real_files = pytest.mark.skipif(not NATIVE.is_dir(), reason="set STOCHFLOW_TEST_DATA to a folder with native/")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_every_preset_is_floweos_and_runs_to_its_scores(name, tmp_path, narrow_published, quick_features, capsys):
     getattr(miniatures, name)(tmp_path / "root")

@@ -49,6 +49,7 @@ def data(tmp_path, monkeypatch):
     return make_classes(tmp_path / "data")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.backends.mps.is_available(), reason="several processes need CUDA or a CPU alone")
 def test_two_processes_find_the_gradient_of_one_and_resume_its_run(data, tmp_path):
     def launch(*arguments):
