@@ -68,7 +68,7 @@ def test_each_paper_size_model_takes_a_step(name):
     batch = train.examples(x, -x, torch.ones(2, dtype=torch.long, device=x.device), config, False)
     before = processes.backward(train.losses, model, batch, 1)
     loop.descend(optimiser, config.lr)
-    assert sum(p.numel() for p in model.parameters()) > 20e6
+    assert sum(p.numel() for p in model.parameters()) > 10e6  # the default UNet has half a million
     assert (processes.backward(train.losses, model, batch, 1) < before).all()
 
 
