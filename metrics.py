@@ -29,7 +29,7 @@ from cli import UserError, note
 from data import Images
 from features import Inception
 from listing import output_names
-from outputs import CLASSES, RECORD
+from outputs import CLASSES, RECORD, read_record
 from perceptual import LPIPS
 from scales import to_signed
 from scores import WINDOW, fid, kid, matched, mse, psnr, ssim
@@ -229,13 +229,6 @@ def table(scores: Scores) -> str:
     if scores.get("n_matched", math.inf) < scores["n_generated"]:
         lines.append(f"Matching is past its limit, and used a seeded sample of {scores['n_matched']} images.")
     return "\n".join(lines)
-
-
-def read_record(folder: Path | None, name: str) -> dict[str, Any]:
-    try:
-        return json.loads((folder / name).read_bytes()) if folder and (folder / name).exists() else {}
-    except ValueError as error:
-        raise UserError(f"{name} in {folder} is damaged: {error}") from None
 
 
 def folders_of(output: Path | None, given: dict[str, Path]) -> dict[str, Path]:

@@ -29,7 +29,8 @@ from listing import output_names
 from pictures import COLUMNS, draw_grid, to_rgb
 
 RECORD, CLASSES, STAGING, EARLIER = "sampling.json", "classes.json", ".unfinished", "earlier"
-ENTRIES = ["generated", "source", "target", "truth", "previews", "grid.png", "adapt.png", CLASSES, RECORD]
+ADAPT_PICTURE = "adapt.png"  # floweo.adapt adds it
+ENTRIES = ["generated", "source", "target", "truth", "previews", "grid.png", ADAPT_PICTURE, CLASSES, RECORD]
 
 
 def check(out: Path, inputs: Path | None) -> None:
@@ -63,6 +64,13 @@ def fresh(out: Path, record: dict[str, Any]) -> Iterator[Path]:
             note(f"The earlier outputs have moved to {earlier}.")
         move(ENTRIES[::-1], staging, out)  # the record leaves last and arrives first, so images never lack theirs
         staging.rmdir()
+
+
+def read_record(folder: Path | None, name: str) -> dict[str, Any]:
+    try:
+        return json.loads((folder / name).read_bytes()) if folder and (folder / name).exists() else {}
+    except ValueError as error:
+        raise UserError(f"{name} in {folder} is damaged: {error}") from None
 
 
 def move(entries: list[str], old: Path, new: Path) -> None:

@@ -13,7 +13,6 @@ from pathlib import Path
 from statistics import median_low
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
@@ -210,7 +209,7 @@ def number_type(summary: Tensor, file_dtype: str) -> str:
     if (values - rounded(values, file_dtype)).square().mean() > max(0.1 * values.var(correction=0).item(), 1e-4):
         note(f"Rounding the resized images to {file_dtype} would erase their signal. They are kept as float32.")
         return "float32"
-    return np.dtype(file_dtype).name
+    return file_dtype
 
 
 def survey_path(path: Path, recipe: Recipe) -> list[tuple[Entry, Facts]]:

@@ -32,6 +32,7 @@ import tasks
 import train
 from cli import UserError, note
 from floweo import adapt, report
+from outputs import ADAPT_PICTURE, RECORD, read_record
 from tasks.tiles import TUNED_DECODER
 
 HEADINGS = {
@@ -48,9 +49,9 @@ def measure(run: Path, test: adapt.Test, split: str, inception: str, *sampler: o
     """Sample the run with those flags, and score the outputs. The result is kept until the run changes."""
     checkpoint = runs.load_checkpoint(run)
     out = run / "-".join([split, *(str(word).strip("-") for word in sampler)])
-    if metrics.read_record(out, "sampling.json").get("training_step") != checkpoint["step"]:
+    if read_record(out, RECORD).get("training_step") != checkpoint["step"]:
         sample.main([str(run), "--out", str(out), "--split", split, *map(str, sampler)])
-    downstream = adapt.compare(test, adapt.read_outputs(out, test).batches(), out / report.PICTURE)
+    downstream = adapt.compare(test, adapt.read_outputs(out, test).batches(), out / ADAPT_PICTURE)
     return downstream | metrics.score(metrics.folders_of(out, {}), inception)
 
 
@@ -105,7 +106,8 @@ def main(argv: Sequence[str]) -> None:
     with redirect_stdout(sys.stderr):
         metrics.feature_extractor(inception)  # a missing download should not wait for hours of training
         paired = trained("paired", coupling="paired")
-        test = adapt.prepare(paired, runs.load_checkpoint(paired)["options"], split)
+        options = runs.load_checkpoint(paired)["options"]
+        test = adapt.prepare(paired, options, split)
         draw_pairings(paired, split, out / "pairings.png")
 
         def scores(run: Path, steps: int = 50, kappa: int = 10) -> dict[str, Any]:
@@ -116,7 +118,7 @@ def main(argv: Sequence[str]) -> None:
         coupling |= {name: row(scores(trained(name, coupling=name))) for name in ("independent", "ot")}
         tables = {"Coupling": coupling | {"paired": row(ours), "upper bound": row(ours, "upper_bound")}}
         tables["Time grid"] = {
-            f"{name}, {steps} steps": row(scores(paired, steps, kappa))
+            f"{name}, {steps} steps": row(ours if (steps, kappa) == (50, 10) else scores(paired, steps, kappa))
             for steps in (25, 50, 100)
             for name, kappa in [("linear", 0), ("sigmoid", 10)]
         }
@@ -126,7 +128,6 @@ def main(argv: Sequence[str]) -> None:
         except UserError as error:
             note(f"Table 5 is left out: {error}")
         else:
-            options = runs.load_checkpoint(paired)["options"]
             base = paired if options["vae"] == "taesd3" else trained("tiny", coupling="paired", vae=tiny, vae_steps=0)
             lengths = {"published": 0, "fine-tuned": flags.get("vae_steps") or TUNED_DECODER["vae_steps"]}
             tables["Decoder"] = {name: row(scores(with_decoder(base, start, n))) for name, n in lengths.items()}

@@ -38,7 +38,7 @@ from floweo import accuracy, answers, predictor, report
 from floweo.answers import Legend
 from floweo.predictor import Predictor
 from listing import output_names
-from outputs import RECORD
+from outputs import ADAPT_PICTURE, RECORD, read_record
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def read_outputs(folder: Path, test: Test) -> Images:
     return replace(generated, read=lambda name: generated.read(files[stems[name]]), names=test.source.names)
 
 
-def compare(test: Test, adapted: Iterable[Images], picture: Path | None = None) -> dict[str, Any]:
+def compare(test: Test, adapted: Iterable[Images], picture: Path) -> dict[str, Any]:
     size, raw, first = devices.batch_size(test.target.shape), unadapted(test.source, test.target), list[Images]()
 
     def noting(batches: Iterable[Images]) -> Iterable[Images]:
@@ -130,12 +130,9 @@ def compare(test: Test, adapted: Iterable[Images], picture: Path | None = None) 
     scores = {"no_adaptation": test.score(raw.batches(size), test.source)}
     scores["adapted"] = test.score(noting(adapted), test.source)
     scores["upper_bound"] = test.score(test.target.batches(size), test.target)
-    if picture:
-        shown = {"source": raw, "translated": data.joined(first), "target": test.target}
-        report.draw(
-            picture, {k: x.first(report.COLUMNS) for k, x in shown.items()}, test.target, test.predict, test.legend
-        )
-        note(f"Picture: {picture}")
+    shown = {"source": raw, "translated": data.joined(first), "target": test.target}
+    report.draw(picture, {k: x.first(report.COLUMNS) for k, x in shown.items()}, test.target, test.predict, test.legend)
+    note(f"Picture: {picture}")
     return scores
 
 
@@ -160,8 +157,8 @@ def main(argv: Sequence[str]) -> None:
     args = parse(argv)
     run, outputs = args.run, args.outputs
     if not (run / runs.CHECKPOINT).exists() and (run / RECORD).exists():
-        run, outputs = run.resolve() / metrics.read_record(run, RECORD)["run"], run
-    record, checkpoint = metrics.read_record(outputs, RECORD), runs.load_checkpoint(run)
+        run, outputs = run.resolve() / read_record(run, RECORD)["run"], run
+    record, checkpoint = read_record(outputs, RECORD), runs.load_checkpoint(run)
     if record.get("reverse"):
         raise UserError(f"{outputs} goes from the targets to the sources, and the frozen model knows only targets.")
     options, split = checkpoint["options"], args.split or record.get("split") or "test"
@@ -177,7 +174,7 @@ def main(argv: Sequence[str]) -> None:
     else:
         adapted = translated(test, sample.load_flow(run, checkpoint), sampler)
     # Among someone else's outputs, the picture would pass for one of them.
-    scores = compare(test, adapted, (outputs if record else run) / report.PICTURE)
+    scores = compare(test, adapted, (outputs if record else run) / ADAPT_PICTURE)
     print(json.dumps(scores | {"n": len(test.source), "split": split}) if args.json else report.table(scores))
 
 

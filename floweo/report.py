@@ -16,7 +16,7 @@ from floweo.predictor import Predictor
 
 CASES = {"no_adaptation": "no adaptation", "adapted": "adapted", "upper_bound": "upper bound"}
 NAMES = {"miou": "mIoU", "macc": "mAcc", "iou": "IoU", "acc": "Acc", "ap": "AP", "f1": "F1"}
-PICTURE, COLUMNS = "adapt.png", 6
+COLUMNS = 6
 
 
 def table(scores: dict[str, Any]) -> str:
