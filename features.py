@@ -25,6 +25,14 @@ class Unit(nn.Module):
         return F.relu(self.bn(self.conv(x)), inplace=True)
 
 
+def fold_norms(network: nn.Module) -> nn.Module:
+    """With its statistics fixed, a batch norm is a scale and a shift, which the convolution can do for free."""
+    for unit in [layer for layer in network.eval().modules() if isinstance(layer, Unit)]:
+        unit.conv = nn.utils.fuse_conv_bn_eval(unit.conv, unit.bn)
+        unit.add_module("bn", nn.Identity())
+    return network
+
+
 class Mixed35(nn.Module):
     """Four branches side by side on the 35 x 35 grid."""
 

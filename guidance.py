@@ -10,6 +10,7 @@ w = 1 is the plain conditional flow. A larger w gives outputs that are more typi
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -47,3 +48,17 @@ def in_proportion(names: Sequence[str], targets: Images, seed: int) -> dict[str,
     labels = [label for label, (whole, _) in shares.items() for _ in range(whole)]
     labels += sorted(shares, key=lambda label: -shares[label][1])  # what is left goes to the largest remainders
     return dict(zip(sorted(names, key=lambda name: seed_from(seed, "class", name)), labels, strict=False))
+
+
+def aim(sources: list[Images], targets: Images, classes: Sequence[str], chosen: str | None, seed: int) -> list[Images]:
+    """Give each source the class to become: the chosen one, its partner's, or one of the targets' at random."""
+    if not classes:
+        return sources
+    names = [name for images in sources for name in images.names]
+    if chosen:
+        labels = dict.fromkeys(names, chosen)
+    elif targets.paired and set(names) <= set(targets.names):
+        labels = dict(targets.labels)
+    else:
+        labels = in_proportion(names, targets, seed)
+    return [replace(images, labels=labels) for images in sources]

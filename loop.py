@@ -12,6 +12,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from tqdm import tqdm
 
 import processes
+import stopwatch
 import storage
 from cli import UserError, note
 from storage import seed_from
@@ -68,7 +69,8 @@ def steps(
     ):
         for step in range(start, total):
             torch.manual_seed(seed_from(seed, label, step))
-            yield step
+            with stopwatch.lap(label):
+                yield step
             bar.update()
             stop = max(received, default=0)
             stop = stop if alone else processes.largest(stop)  # all processes stop at the same step

@@ -27,7 +27,7 @@ import survey
 import weights
 from cli import UserError, note
 from data import Images
-from features import Inception
+from features import Inception, fold_norms
 from listing import output_names
 from outputs import CLASSES, RECORD, read_record
 from perceptual import LPIPS
@@ -47,7 +47,7 @@ def feature_extractor(inception: str) -> Callable[[Images], Tensor]:
     network, device = Inception(standard=inception == "standard"), devices.pick()
     network.load_state_dict(weights.inception(inception))
     identity = storage.digest(network.state_dict())
-    devices.place(network.eval())
+    devices.place(fold_norms(network))
 
     @torch.no_grad()
     def compute(images: Images) -> Tensor:

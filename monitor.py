@@ -10,7 +10,8 @@ import pictures
 import runs
 from config import Config
 from data import Dataset, Images, Split, joined
-from sample import Flow, Sampler, aim, translate
+from flows import Flow, Sampler, translate
+from guidance import aim
 from scales import to_signed
 
 PREVIEW = Sampler("heun", steps=10)

@@ -29,8 +29,8 @@ from listing import output_names
 from pictures import COLUMNS, draw_grid, to_rgb
 
 RECORD, CLASSES, STAGING, EARLIER = "sampling.json", "classes.json", ".unfinished", "earlier"
-ADAPT_PICTURE = "adapt.png"  # floweo.adapt adds it
-ENTRIES = ["generated", "source", "target", "truth", "previews", "grid.png", ADAPT_PICTURE, CLASSES, RECORD]
+FILM, ADAPT_PICTURE = "flow.gif", "adapt.png"  # sample.py --animate and floweo.adapt add these
+ENTRIES = ["generated", "source", "target", "truth", "previews", "grid.png", FILM, ADAPT_PICTURE, CLASSES, RECORD]
 
 
 def check(out: Path, inputs: Path | None) -> None:
@@ -96,7 +96,7 @@ def write_all(
                 files, _ = write(folder, kind, images.names, images.batches(), like)
                 if kind == "target" and classes["generated"]:
                     classes[kind] = {files[name]: images.labels[name] for name in images.names}
-            title = f"{record['split']} split: {record['solver']}, {record['steps']} steps"
+            title = f"{record['split']} split: {record['method']}, {record['nfe']} NFE"
             draw_grid(folder / "grid.png", split | {"source": sources[0], "generated": shown}, title)
         if classes["generated"]:
             (folder / CLASSES).write_text(json.dumps(classes, indent=1) + "\n")

@@ -54,6 +54,17 @@ def heun(v: Field, x: Tensor, grid: Tensor) -> Iterator[Tensor]:
         yield x
 
 
+def midpoint(v: Field, x: Tensor, grid: Tensor) -> Iterator[Tensor]:
+    """Second order: follow the slope in the middle of an Euler step. 2 NFE per step.
+
+    Between unpaired images, x_t shrinks towards their mean and then grows again. Slopes from the middles of the steps
+    cancel the two moves, so two steps are enough, where Euler's images end too faint.
+    """
+    for t, s in pairwise(grid):
+        x = x + (s - t) * v(x + (s - t) / 2 * v(x, t), (t + s) / 2)
+        yield x
+
+
 def diffusion(t: Tensor) -> Tensor:
     """sigma^2 / 2, tapered to nothing at both ends (appendix D.3)."""
     return torch.where((t > SDE_MARGIN) & (t < 1 - SDE_MARGIN), (pi * t).sin() ** 2, 0)
@@ -85,5 +96,5 @@ def stochastic_heun(drift: Field, x: Tensor, grid: Tensor, noise: Noise = torch.
         yield x
 
 
-ODE_SOLVERS = {"euler": euler, "heun": heun}
+ODE_SOLVERS = {"euler": euler, "heun": heun, "midpoint": midpoint}
 SDE_SOLVERS = {"euler-maruyama": euler_maruyama, "stochastic-heun": stochastic_heun}

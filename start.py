@@ -49,14 +49,17 @@ def settle(config: Config, train: Split) -> Config:
 
 
 @contextmanager
-def open_run(config: Config, method: str = "flow") -> Iterator[Run]:
-    """The first process holds the run's folder and prepares it. The others get what it finds there."""
+def open_run(config: Config, method: str = "flow", signed: bool = False) -> Iterator[Run]:
+    """The first process holds the run's folder and prepares it. The others get what it finds there.
+
+    Images are standardised, unless the method or its autoencoder wants them `signed`: black at -1 and white at 1.
+    """
     processes.check_batch(config.batch, config.accumulate)
     with ExitStack() as held:
         start = processes.on_first(lambda: autoencoders.find(config.vae))
-        dataset = tasks.load(config)
+        signed, dataset = signed or bool(start and start.published), tasks.load(config)
         config = settle(config, dataset["train"])
-        found = processes.on_first(lambda: held.enter_context(prepare(config, method, dataset, start)))
+        found = processes.on_first(lambda: held.enter_context(prepare(config, method, dataset, start, signed)))
         folder, checkpoint, autoencoder, origins = found
         if origins != [images.origin() for images in dataset["train"].values()]:
             raise UserError("this machine's training images differ from the first machine's.")
@@ -66,7 +69,7 @@ def open_run(config: Config, method: str = "flow") -> Iterator[Run]:
 
 @contextmanager
 def prepare(
-    config: Config, method: str, dataset: Dataset, start: Start | None
+    config: Config, method: str, dataset: Dataset, start: Start | None, signed: bool
 ) -> Iterator[tuple[Path, runs.Plain, runs.Plain | None, list[str]]]:
     # Files count by their contents, not by their paths: they may move between two calls.
     options = asdict(config) | {"method": method} | ({} if config.vae in autoencoders.NAMES else {"vae": "file"})
@@ -79,16 +82,16 @@ def prepare(
     with runs.claim(folder, options, inputs) as checkpoint:
         stage_one = checkpoint["stage_one"] if checkpoint else int(config.two_stage * config.steps)
         monitor.announce(config, method, folder, stage_one)
-        checkpoint = checkpoint or begin(config, method, dataset["train"], start, folder)
+        checkpoint = checkpoint or begin(config, dataset["train"], start, signed, folder)
         held_out.save(folder, dataset)
         checkpoint |= {"options": options, "inputs": inputs, "stage_one": stage_one}
         yield folder, checkpoint, runs.load_autoencoder(folder, options), origins
 
 
-def begin(config: Config, method: str, train: Split, start: Start | None, folder: Path) -> runs.Plain:
+def begin(config: Config, train: Split, start: Start | None, signed: bool, folder: Path) -> runs.Plain:
     """Fit the normalisation and the autoencoder, and return the checkpoint of step 0."""
     channels, vae = autoencoders.channels_for(start, train), None
-    fixed = {side: x.recipe.span or x.black_white for side, x in train.items()} if start and start.published else {}
+    fixed = {side: x.recipe.span or x.black_white for side, x in train.items()} if signed else {}
     scales = {side: fit_scale(images.summary, fixed.get(side)) for side, images in train.items()}
     if start:
         saved = autoencoders.obtain(start, config, train, scales)
@@ -98,7 +101,6 @@ def begin(config: Config, method: str, train: Split, start: Start | None, folder
     _, channels, side, _ = latents.encode(codec, train["target"].first(1).pixels(), "target").shape
     targets = train["target"]
     classes = sorted({targets.labels[name] for name in targets.names}) if config.classes else []
-    labels = len(classes) if method == "flow" else max(1, len(classes)) + 1  # a generator draws sources too
-    shape = unet.architecture(channels, config.cropped(side), config.width) | {"classes": labels}
+    shape = unet.architecture(channels, config.cropped(side), config.width) | {"classes": len(classes)}
     history = {"step": 0, "losses": torch.zeros(0, 2), "held_out_losses": {}}
     return {"codec": latents.to_plain(codec), "unet": shape, "classes": classes} | history

@@ -33,10 +33,10 @@ import tasks
 from batches import Batch
 from cli import note
 from config import Config, parser
+from flows import make_flow
 from guidance import drop_labels
 from interpolants import Model, draw_times, interpolate, make_gamma, perturb_source
 from latents import Latents
-from sample import make_flow
 from storage import seed_from
 from unet import UNet
 

@@ -13,14 +13,14 @@ from torch import Tensor
 
 import cli
 from baselines import generator
-from sample import Flow, Sampler, follow
+from flows import Flow, Sampler, follow, last
 from solvers import Noise, linear_grid
 
 
 def ddib(flow: Flow, sampler: Sampler, x0: Tensor, source: Tensor, target: Tensor, noise: Noise) -> Tensor:
     grid = linear_grid(sampler.steps)  # noise at t = 0, images at t = 1
-    z = follow(flow, sampler, x0, source, grid.flip(0), noise)
-    return follow(flow, sampler, z, target, grid, noise)
+    z = last(follow(flow, sampler, x0, source, grid.flip(0), noise))
+    return last(follow(flow, sampler, z, target, grid, noise))
 
 
 def main(argv: Sequence[str]) -> None:

@@ -7,27 +7,27 @@ Both commands look for it in the same place, so whichever runs second finds it t
 import argparse
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import config
+import flows
 import guidance
 import held_out
 import latents
 import monitor
 import outputs
 import processes
-import sample
 import solvers
 import start
 import tasks
 import train
+from baselines import command
 from data import Split
+from flows import Flow, Sampler
 from latents import Latents
-from sample import Flow, Sampler
 
 STANDARD: dict[str, Any] = {
     "two_stage": 0.0,
@@ -43,10 +43,7 @@ Method = Callable[[Flow, Sampler, Tensor, Tensor, Tensor, solvers.Noise], Tensor
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     """The flags of train.py, less those that make a flow ours."""
-    flags = config.parser(description, list(tasks.TASKS), without={*STANDARD, "gamma", "out"})
-    flags.add_argument("--out", type=Path, required=True, metavar="DIR", help="where the images go")
-    flags.add_argument("--run", help="the generator's folder (default: under runs/, named after the options)")
-    flags.add_argument("--split", choices=["test", "val"], default="test", help="compare settings on val")
+    flags = command.parser(description, without={*STANDARD, "gamma"})
     flags.add_argument("--solver-steps", type=config.COUNT, default=Sampler.steps, help="of Heun (default: 50)")
     return flags
 
@@ -65,16 +62,16 @@ def from_noise(run: start.Run, split: Split, flips: bool = False) -> train.Sides
 def main(args: argparse.Namespace, method: Method, record: dict[str, object], legs: int = 1) -> None:
     """Train the generator or find it trained, then translate a split with `method`, which solves `legs` ODEs."""
     outputs.check(args.out, None)
-    flags = {name: value for name, value in vars(args).items() if name in config.Config.__dataclass_fields__}
-    options = replace(tasks.configure(flags), out=args.run, **STANDARD)
+    options = replace(tasks.configure(command.typed(args)), **STANDARD)
     with processes.joined(), start.open_run(options, "generator") as run:
+        run.checkpoint["unet"]["classes"] = max(1, len(run.checkpoint["classes"])) + 1  # it draws sources too
         val = monitor.validation_split(run.dataset)
         ema = train.train(
             run, from_noise(run, run.dataset["train"], options.flips), from_noise(run, val), show=lambda *_: None
         )
         if processes.rank() > 0:
             return
-        flow = sample.make_flow(ema, run.codec, run.checkpoint)
+        flow = flows.make_flow(ema, run.codec, run.checkpoint)
         sampler = Sampler("heun", args.solver_steps, options.seed)
 
         def move(x0: Tensor, label: Tensor, noise: solvers.Noise) -> Tensor:
@@ -82,7 +79,7 @@ def main(args: argparse.Namespace, method: Method, record: dict[str, object], le
             return method(flow, sampler, x0, source_label, label.clamp(min=1), noise)
 
         split = held_out.without_duplicates(held_out.load(run.folder, args.split))
-        (source,) = sample.aim([split["source"]], split["target"], flow.classes, None, sampler.seed)
-        generated = sample.translate(flow, source, split["target"].dtype, sampler, move)
+        (source,) = guidance.aim([split["source"]], split["target"], flow.classes, None, sampler.seed)
+        generated = flows.carry(run.codec, source, split["target"].dtype, move, sampler.seed, flow.classes)
         record = asdict(sampler) | {"nfe": legs * sampler.nfe, "split": args.split} | record
         outputs.write_all(args.out, run.folder, record, [source], generated, split)

@@ -14,13 +14,13 @@ from torch import Tensor
 import cli
 from baselines import generator
 from config import FRACTION
-from sample import Flow, Sampler, follow
+from flows import Flow, Sampler, follow, last
 from solvers import Noise, linear_grid
 
 
 def sdedit(flow: Flow, sampler: Sampler, x0: Tensor, _: Tensor, target: Tensor, noise: Noise, t0: float) -> Tensor:
     x = t0 * x0 + (1 - t0) * noise(x0)
-    return follow(flow, sampler, x, target, t0 + (1 - t0) * linear_grid(sampler.steps), noise)
+    return last(follow(flow, sampler, x, target, t0 + (1 - t0) * linear_grid(sampler.steps), noise))
 
 
 def main(argv: Sequence[str]) -> None:

@@ -1,8 +1,8 @@
 """How fast are the training step and the sampler? Both are the real ones, on random weights and made-up images.
 
 On a GPU the models have the papers' sizes; elsewhere, our defaults at 32 px. If TorchCFM is installed
-(pip install --no-deps torchcfm POT), its usual loop is timed in alternation with ours: eager float32, with its UNet at
-the width that comes closest to our count of operations.
+(pip install --no-deps torchcfm POT), its usual loop is timed in alternation with ours: eager float32, with its UNet in
+the shape that comes closest to our count of operations. What difference remains is taken out of the ratio.
 
     python -m experiments.bench
 """
@@ -11,12 +11,12 @@ import copy
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.util import find_spec
-from itertools import count
+from itertools import accumulate, count
 from statistics import median
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -24,13 +24,14 @@ import batches
 import cli
 import data
 import devices
+import flows
 import loop
-import sample
 import tasks
 import train
 import train_vae
 import unet
 from config import Config
+from experiments import rival
 from interpolants import make_gamma
 from latents import Codec, Latents
 from scales import fit_scale
@@ -62,13 +63,19 @@ def operations(job: Job) -> int:
 
 
 def peak_memory(job: Job) -> str:
-    """What the job needs beyond the weights and the optimiser's state. Only CUDA keeps count."""
-    if devices.pick().type != "cuda":
+    """What the job's tensors need beyond the weights and the optimiser's state. MPS keeps no count."""
+    if devices.pick().type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        job()
+        peak = torch.cuda.max_memory_allocated() - before
+    elif devices.pick().type == "cpu":
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            job()
+        peak = max(accumulate(event.self_cpu_memory_usage for event in profile.function_events))
+    else:
         return ""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    job()
-    return f", {(torch.cuda.max_memory_allocated() - before) / 1e9:.1f} GB beyond the weights"
+    return f", peak {peak / 1e6:,.0f} MB"
 
 
 def ceiling() -> float:
@@ -99,39 +106,24 @@ def our_step(config: Config, sides: train.Sides, steps: int) -> Job:
 
 
 def torchcfm_step(config: Config, sides: train.Sides, our_operations: int) -> Job:
-    from torchcfm import ConditionalFlowMatcher, ExactOptimalTransportConditionalFlowMatcher
-    from torchcfm.models.unet import UNetModel
-
-    shape, device = tuple(sides[0].x.shape[2:]), devices.pick()
+    """Its UNet has our number of levels, and of a few shapes the one that comes closest to our work."""
+    shape = tuple(sides[0].x.shape[2:])
     ours = unet.architecture(shape[0], shape[-1], config.width)
-    attended = ",".join(str(shape[-1] >> level) for level in range(len(ours["widths"]))[-ours["attention"] :])
+    levels, width = len(ours["widths"]), ours["widths"][0]
+    shapes = [
+        (w, [min(level + 1, most) for level in range(levels)], ours["blocks"], attention)
+        for w in range(32, width + 33, 32)
+        for most in (1, 2, 3, 4)
+        for attention in (0, ours["attention"])
+    ]
 
-    def make(width: int) -> nn.Module:
-        multiples = [w // ours["widths"][0] for w in ours["widths"]]
-        return UNetModel(shape, width, ours["blocks"], multiples, num_head_channels=32, attention_resolutions=attended)
-
-    def gap(width: int) -> int:
+    def gap(arguments: tuple[int, list[int], int, int]) -> int:
         with torch.device("meta"):
-            forward = operations(lambda: make(width)(torch.rand(1), torch.rand(1, *shape)))
+            forward = operations(lambda: rival.make_unet(shape, *arguments)(torch.rand(1), torch.rand(1, *shape)))
         return abs(3 * config.batch * forward - our_operations)
 
-    model = make(min(range(32, 257, 32), key=gap)).to(device)
-    ema, optimiser = copy.deepcopy(model), torch.optim.Adam(model.parameters(), config.lr)
-    matcher = ExactOptimalTransportConditionalFlowMatcher() if config.coupling == "ot" else ConditionalFlowMatcher()
-
-    def step() -> None:
-        torch.set_float32_matmul_precision("highest")  # PyTorch's default; its convolutions use TF32 in any case
-        t, x_t, velocity = matcher.sample_location_and_conditional_flow(
-            *(side.take(torch.randint(len(side), (config.batch,))) for side in sides)
-        )
-        optimiser.zero_grad()
-        F.mse_loss(model(t, x_t), velocity).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimiser.step()
-        loop.update_ema(ema, model, 10**6)
-        torch.set_float32_matmul_precision("high")
-
-    return step
+    model = rival.make_unet(shape, *min(shapes, key=gap))
+    return rival.make_step(model, sides, config.batch, config.lr, ot=config.coupling == "ot")[0]
 
 
 def time_training(config: Config, shape: tuple[int, int, int], best: float) -> None:
@@ -145,12 +137,13 @@ def time_training(config: Config, shape: tuple[int, int, int], best: float) -> N
         jobs["TorchCFM"] = torchcfm_step(config, (x0, x1), work["stochflow"])
         work["TorchCFM"] = operations(jobs["TorchCFM"])
     print(f"Training step: {config.batch} latents of {shape}, {config.coupling} coupling")
-    for name, took in seconds(jobs, 10).items():
-        own = work.get(name, work["stochflow"])
-        rate = f"{own / took / 1e9:,.0f} GFLOP/s ({own / took / best:.0%} of the ceiling)"
-        print(
-            f"  {name:20}{1000 * took:7.1f} ms for {own / 1e9:,.1f} GFLOP: {rate}{peak_memory(jobs[name])}", flush=True
-        )
+    times = seconds(jobs, 16)  # a whole number of OT pools
+    rates = {name: work.get(name, work["stochflow"]) / took for name, took in times.items()}
+    for name, rate in rates.items():
+        speed = f"{rate / 1e9:,.0f} GFLOP/s ({rate / best:.0%} of the ceiling)"
+        speed += f", {rate / rates['TorchCFM']:.2f} x TorchCFM's" if "TorchCFM" in rates else ""
+        amount = f"{1000 * times[name]:7.1f} ms for {rate * times[name] / 1e9:,.2f} GFLOP"
+        print(f"  {name:20}{amount}: {speed}{peak_memory(jobs[name])}", flush=True)
 
 
 def time_sampling(config: Config, vae: Autoencoder | TinyAutoencoder, count: int, size: int) -> None:
@@ -160,14 +153,16 @@ def time_sampling(config: Config, vae: Autoencoder | TinyAutoencoder, count: int
     codec = Codec(scales, 3, torch.tensor(0.0), torch.tensor(1.0), devices.place(vae))
     _, channels, side, _ = vae.encode(torch.zeros(1, 3, size, size, device=devices.pick())).shape
     model = devices.place(unet.UNet(**unet.architecture(channels, side, config.width)))
-    flow = sample.Flow(model, codec, make_gamma(config.gamma, config.gamma_scale), config.source_noise)
+    flow = flows.Flow(model, codec, make_gamma(config.gamma, config.gamma_scale), config.source_noise)
     print(f"Sampling: {count} images of {size} px, UNet of {sum(p.numel() for p in model.parameters()):,} parameters")
-    for nfe in (50, 4):
 
-        def job(nfe: int = nfe) -> None:
-            deque(sample.translate(flow, source, "uint8", sample.Sampler("euler", nfe, kappa=config.kappa)), maxlen=0)
+    def translate(steps: int) -> None:
+        deque(flows.translate(flow, source, "uint8", flows.Sampler("euler", steps, kappa=config.kappa)), maxlen=0)
 
-        print(f"  {nfe:2} NFE{seconds({'': job}, 1)['']:7.2f} s{peak_memory(job)}", flush=True)
+    jobs: dict[str, Job] = {f"{nfe:2} NFE": partial(translate, nfe) for nfe in (50, 4)}
+    memory = peak_memory(jobs[" 4 NFE"])
+    for name, took in seconds(jobs, 1).items():
+        print(f"  {name}{took:7.2f} s{memory}", flush=True)
 
 
 def main(argv: Sequence[str]) -> None:

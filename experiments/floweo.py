@@ -20,59 +20,37 @@ import torch
 
 import autoencoders
 import cli
-import config
 import couplings
+import flows
 import held_out
 import latents
 import metrics
 import runs
-import sample
 import storage
 import tasks
 import train
 from cli import UserError, note
+from experiments import common
 from floweo import adapt, report
-from outputs import ADAPT_PICTURE, RECORD, read_record
+from outputs import ADAPT_PICTURE
 from tasks.tiles import TUNED_DECODER
 
-HEADINGS = {
-    "miou": "mIoU",
-    "macc": "mAcc",
-    "ap_macro": "macro AP",
-    "f1_macro": "macro F1",
-    "fid": "FID",
-    "lpips": "LPIPS",
-}
+SHOWN = ["miou", "macc", "ap_macro", "f1_macro", "fid", "lpips"]
 
 
-def measure(run: Path, test: adapt.Test, split: str, inception: str, *sampler: object) -> dict[str, Any]:
-    """Sample the run with those flags, and score the outputs. The result is kept until the run changes."""
-    checkpoint = runs.load_checkpoint(run)
-    out = run / "-".join([split, *(str(word).strip("-") for word in sampler)])
-    if read_record(out, RECORD).get("training_step") != checkpoint["step"]:
-        sample.main([str(run), "--out", str(out), "--split", split, *map(str, sampler)])
+def measure(run: Path, test: adapt.Test, split: str, inception: str, steps: int, kappa: int) -> dict[str, Any]:
+    out = common.sampled(run, split, solver="euler", steps=steps, kappa=kappa)
     downstream = adapt.compare(test, adapt.read_outputs(out, test).batches(), out / ADAPT_PICTURE)
-    return downstream | metrics.score(metrics.folders_of(out, {}), inception)
+    return downstream | common.scored(out, inception)
 
 
 def row(scores: dict[str, Any], case: str = "adapted") -> dict[str, float]:
-    images = {"adapted": "", "no_adaptation": "_source"}.get(case)
-    found = scores[case] | {
-        k: scores[k + images] for k in ("fid", "lpips") if images is not None and k + images in scores
-    }
-    return {heading: found[key] for key, heading in HEADINGS.items() if key in found}
-
-
-def markdown(title: str, rows: dict[str, dict[str, float]]) -> str:
-    columns = list(dict.fromkeys(heading for own in rows.values() for heading in own))
-    lines = [[title, *columns], ["---"] * (1 + len(columns))]
-    for name, own in rows.items():
-        lines.append([name, *(format(own[c], ".3f" if c == "LPIPS" else ".1f") if c in own else "" for c in columns)])
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    found = scores[case] | {"adapted": scores, "no_adaptation": common.doing_nothing(scores)}.get(case, {})
+    return {key: found[key] for key in SHOWN if key in found}
 
 
 def draw_pairings(run: Path, split: str, path: Path) -> None:
-    codec = sample.load_flow(run, runs.load_checkpoint(run)).codec
+    codec = flows.load_flow(run, runs.load_checkpoint(run)).codec
     x0, x1 = (latents.encode(codec, x.first(32).pixels(), side) for side, x in held_out.load(run, split).items())
     drawn = torch.randperm(len(x0), generator=torch.Generator().manual_seed(0))
     transported = couplings.ot(x0, x1, torch.zeros(len(x0)))
@@ -92,10 +70,7 @@ def with_decoder(run: Path, tiny: autoencoders.Start, steps: int) -> Path:
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = config.parser(__doc__, list(tasks.TASKS), without={"out", "coupling", "paired"})
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the runs and the results")
-    parser.add_argument("--split", choices=["test", "val"], default="test")
-    parser.add_argument("--inception", choices=["standard", "torchvision"], default="standard")
+    parser = common.parser(__doc__, without={"coupling", "paired"})
     parser.add_argument("--tiny", default="taesd3", metavar="FILE", help="TAESD3's weights (default: download them)")
     flags = vars(parser.parse_args(argv))
     out, split, inception, tiny = (flags.pop(name) for name in ("out", "split", "inception", "tiny"))
@@ -111,7 +86,7 @@ def main(argv: Sequence[str]) -> None:
         draw_pairings(paired, split, out / "pairings.png")
 
         def scores(run: Path, steps: int = 50, kappa: int = 10) -> dict[str, Any]:
-            return measure(run, test, split, inception, "--solver", "euler", "--steps", steps, "--kappa", kappa)
+            return measure(run, test, split, inception, steps, kappa)
 
         ours = scores(paired)
         coupling = {"no adaptation": row(ours, "no_adaptation")}
@@ -132,7 +107,7 @@ def main(argv: Sequence[str]) -> None:
             lengths = {"published": 0, "fine-tuned": flags.get("vae_steps") or TUNED_DECODER["vae_steps"]}
             tables["Decoder"] = {name: row(scores(with_decoder(base, start, n))) for name, n in lengths.items()}
     storage.write(out / "results.json", json.dumps(tables, indent=1).encode())
-    print("\n".join(markdown(title, rows) for title, rows in tables.items()))
+    print("\n".join(common.markdown(title, rows) for title, rows in tables.items()))
 
 
 if __name__ == "__main__":

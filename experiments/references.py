@@ -15,13 +15,14 @@ from pathlib import Path
 from torch import Tensor
 
 import cli
+import flows
 import held_out
 import latents
 import metrics
 import runs
-import sample
 import tasks
 from data import Images, repeat_channels, rounded
+from experiments import common
 from scales import denormalise, normalise
 from scores import fid, mse
 
@@ -29,11 +30,10 @@ from scores import fid, mse
 def main(argv: Sequence[str]) -> None:
     parser = cli.Parser(__doc__)
     parser.add_argument("run", type=Path, help="a run whose training data is still where it was")
-    parser.add_argument("--split", choices=["test", "val"], default="test")
-    parser.add_argument("--inception", choices=["standard", "torchvision"], default="standard")
+    common.add_scoring_flags(parser)
     args = parser.parse_args(argv)
     checkpoint = runs.load_checkpoint(args.run)
-    codec = sample.load_flow(args.run, checkpoint).codec
+    codec = flows.load_flow(args.run, checkpoint).codec
     split = held_out.without_duplicates(held_out.load(args.run, args.split))
     source, target = split["source"], split["target"]
     real = tasks.load(tasks.stored_config(checkpoint["options"]))["train"]["target"]

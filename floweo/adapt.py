@@ -25,6 +25,8 @@ from tqdm import tqdm
 import cli
 import data
 import devices
+import flows
+import guidance
 import held_out
 import metrics
 import runs
@@ -95,11 +97,11 @@ def unadapted(source: Images, target: Images) -> Images:
     return replace(source, read=read, shape=target.shape, dtype=target.dtype)
 
 
-def translated(test: Test, flow: sample.Flow, sampler: sample.Sampler) -> Iterable[Images]:
+def translated(test: Test, flow: flows.Flow, sampler: flows.Sampler) -> Iterable[Images]:
     """Rounded, as sample.py would save them."""
-    (source,) = sample.aim([test.source], test.target, flow.classes, None, sampler.seed)
+    (source,) = guidance.aim([test.source], test.target, flow.classes, None, sampler.seed)
     with tqdm(desc="translating", total=len(source), unit="image", leave=False) as bar:
-        for batch in sample.translate(flow, source, test.target.dtype, sampler):
+        for batch in flows.translate(flow, source, test.target.dtype, sampler):
             yield data.in_memory(data.rounded(batch.pixels(), batch.dtype), batch.names, batch.dtype)
             bar.update(len(batch))
 
@@ -172,7 +174,7 @@ def main(argv: Sequence[str]) -> None:
     if outputs:
         adapted: Iterable[Images] = read_outputs(outputs, test).batches(devices.batch_size(test.target.shape))
     else:
-        adapted = translated(test, sample.load_flow(run, checkpoint), sampler)
+        adapted = translated(test, flows.load_flow(run, checkpoint), sampler)
     # Among someone else's outputs, the picture would pass for one of them.
     scores = compare(test, adapted, (outputs if record else run) / ADAPT_PICTURE)
     print(json.dumps(scores | {"n": len(test.source), "split": split}) if args.json else report.table(scores))

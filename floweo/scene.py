@@ -22,6 +22,7 @@ from tqdm import tqdm
 import cli
 import data
 import devices
+import flows
 import formats
 import held_out
 import latents
@@ -32,7 +33,7 @@ import storage
 import survey
 from cli import UserError, need, note
 from data import Images
-from sample import Flow, Sampler
+from flows import Flow, Sampler
 
 GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)  # scale, tie points, matrix, three for the CRS, RPCs
 
@@ -68,7 +69,7 @@ def blend(flow: Flow, sampler: Sampler, scene: Tensor, size: int, scale: float =
         batch = places[i : i + count]
         x0 = latents.encode(flow.codec, torch.stack([data.resize(tile(scene, *at), size) for at in batch]), "source")
         z = devices.send(torch.stack([tile_noise(flow, *at, half, sampler.seed) for at in batch]))
-        x1 = sample.transport(flow, sampler, x0, devices.send(torch.full((len(batch),), label)), z.expand_as)
+        x1 = flows.transport(flow, sampler, x0, devices.send(torch.full((len(batch),), label)), z.expand_as)
         for place, image in zip(batch, latents.decode(flow.codec, x1, (size, size)), strict=True):
             tile(total, *place).add_(window * data.resize(image, 2 * stride))
             tile(weight, *place).add_(window)
@@ -118,7 +119,7 @@ def main(argv: Sequence[str]) -> None:
     if args.out.exists() or args.out.suffix.lower() not in (".tif", ".tiff"):
         raise UserError(f"--out {args.out} must be a .tif file that does not exist yet.")
     checkpoint = runs.load_checkpoint(args.run)
-    sampler, flow = sample.choose_sampler(checkpoint["options"], vars(args)), sample.load_flow(args.run, checkpoint)
+    sampler, flow = sample.choose_sampler(checkpoint["options"], vars(args)), flows.load_flow(args.run, checkpoint)
     if sampler.solver not in solvers.ODE_SOLVERS:
         raise UserError("under an SDE, overlapping tiles would not agree. Use --solver euler or heun.")
     label = flow.classes.index(sample.find_class(args.label, flow.classes)) + 1 if args.label else 0

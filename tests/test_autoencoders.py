@@ -11,10 +11,10 @@ import torch
 from conftest import ORACLES, fit, make_folder
 
 import autoencoders
+import flows
 import latents
 import loop
 import runs
-import sample
 import storage
 import train_published
 import weights
@@ -98,7 +98,7 @@ def test_published_weights_are_used_as_they_are_or_tuned(name, narrow_published,
     assert changed[0] == set()
     assert changed[1] == ({"decoder"} if name == "taesd3" else {"encoder", "decoder", "quant_conv", "post_quant_conv"})
 
-    codec, seen = sample.load_flow(run, runs.load_checkpoint(run)).codec, []
+    codec, seen = flows.load_flow(run, runs.load_checkpoint(run)).codec, []
     encode = codec.vae.encode
     codec.vae.encode = lambda x: seen.append(x) or encode(x)
     latents.encode(codec, torch.tensor([0.0, 127.5, 255])[None, :, None, None].expand(1, 3, 8, 8), "source")

@@ -10,7 +10,7 @@ import runs
 import sample
 from baselines import ddib, sdedit
 from cli import UserError
-from sample import Flow, Sampler
+from flows import Flow, Sampler
 
 MEANS, STDS = torch.tensor([0.0, 2.0, -1.0]), torch.tensor([1.0, 1.5, 0.5])  # by label
 TARGET, SOURCE = torch.full((20_000,), 1), torch.full((20_000,), 2)

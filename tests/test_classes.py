@@ -9,6 +9,7 @@ from conftest import fit, save_png, scores
 
 import batches
 import data
+import flows
 import guidance
 import latents
 import runs
@@ -97,7 +98,7 @@ def test_the_grouped_coupling_reads_its_groups_from_the_subfolders(tmp_path):
         save_png(path, data.read_image(path) // 20)
     run = fit("--data", root, "--classes", "--coupling", "grouped", "--vae", "none")
     checkpoint = runs.load_checkpoint(run)
-    config, flow = tasks.stored_config(checkpoint["options"]), sample.load_flow(run, checkpoint)
+    config, flow = tasks.stored_config(checkpoint["options"]), flows.load_flow(run, checkpoint)
     drawn = list(
         batches.epoch(*latents.encode_once(flow.codec, tasks.load(config)["train"], flow.classes), config, 4, 0)
     )

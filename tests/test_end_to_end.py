@@ -15,6 +15,7 @@ from conftest import ROOT, TINY, contents, fit
 
 import data
 import devices
+import flows
 import held_out
 import metrics
 import runs
@@ -44,9 +45,9 @@ def test_the_next_command_survives_a_shell(folder, monkeypatch, capsys):
 @pytest.mark.skipif(devices.pick().type == "cpu", reason="needs CUDA or MPS")
 def test_a_run_from_an_accelerator_samples_alike_on_the_cpu(run, monkeypatch):
     def generated():
-        flow = sample.load_flow(run, runs.load_checkpoint(run))
+        flow = flows.load_flow(run, runs.load_checkpoint(run))
         return data.joined(
-            sample.translate(flow, held_out.load(run, "test")["source"], "uint8", sample.Sampler(steps=4))
+            flows.translate(flow, held_out.load(run, "test")["source"], "uint8", flows.Sampler(steps=4))
         ).pixels()
 
     there = generated()

@@ -12,6 +12,7 @@ from conftest import ORACLES, TINY, fit, make_folder, save_png
 
 import batches
 import data
+import flows
 import latents
 import runs
 import sample
@@ -20,7 +21,7 @@ import tasks
 from cli import UserError
 from experiments import floweo as ablations
 from floweo import accuracy, adapt, answers, predictor, scene
-from sample import Flow, Sampler
+from flows import Flow, Sampler
 from scales import Scale
 from tasks import galaxies, pairs, rivers
 
@@ -80,7 +81,7 @@ def test_both_images_of_a_pair_get_one_crop_and_one_flip(vae, tmp_path):
     root = make_pairs(tmp_path / "data", side=16)
     run = fit("--data", root, "--coupling", "paired", "--vae", vae, "--vae-steps", 0, "--crop", 0.5, "--flips")
     checkpoint = runs.load_checkpoint(run)
-    config, codec = tasks.stored_config(checkpoint["options"]), sample.load_flow(run, checkpoint).codec
+    config, codec = tasks.stored_config(checkpoint["options"]), flows.load_flow(run, checkpoint).codec
     train = load(root)["train"]
     sides = latents.encode_once(codec, train, [], flips=True)
     for x0, x1, _ in (batch for number in range(3) for batch in batches.epoch(*sides, config, 4, number)):
@@ -125,8 +126,8 @@ def test_the_built_in_task_is_adapted_and_can_be_reversed(monkeypatch, tmp_path,
 
 def test_reversing_undoes_the_flow_and_is_refused_where_it_cannot(run):
     flow, x0 = Flow(lambda x, t, _: (t * x.sin() + 1, None), None, None, 0.0), torch.randn(50)
-    x1 = sample.transport(flow, Sampler(kappa=10), x0, None, torch.randn_like)
-    back = sample.transport(flow, Sampler(kappa=10, reverse=True), x1, None, torch.randn_like)
+    x1 = flows.transport(flow, Sampler(kappa=10), x0, None, torch.randn_like)
+    back = flows.transport(flow, Sampler(kappa=10, reverse=True), x1, None, torch.randn_like)
     assert (back - x0).abs().max() < 1e-3 < (x1 - x0).abs().min()
     with pytest.raises(UserError, match="--source-noise 0"):
         sample.main([str(run), "--out", "out", "--reverse"])

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tifffile
 from conftest import CASES, contents, fit, make_folder, save_png
+from PIL import Image
 
 import loop
 import sample
@@ -124,3 +125,29 @@ def test_a_run_in_stage_one_is_refused(folder, monkeypatch):
         fit("--data", folder, "--vae", "none", "--two-stage", 0.5, "--out", "run")
     with pytest.raises(UserError, match="stage 1"):
         translate("run")
+
+
+def test_fast_takes_four_evaluations_and_no_other_solver(run, folder, tmp_path):
+    paired = fit("--data", folder, "--coupling", "paired")
+    for own, solver in [(run, "midpoint"), (paired, "euler")]:
+        sample.main([str(own), "--out", "out", "--fast"])
+        record = json.loads((tmp_path / "out/sampling.json").read_text())
+        assert (record["solver"], record["nfe"]) == (solver, 4)
+    with pytest.raises(UserError, match="--fast chooses"):
+        translate(run, "--fast")
+
+
+def test_without_noise_the_seed_does_not_matter(run, tmp_path):
+    for seed in (0, 1):
+        translate(run, "--noise", 0, "--seed", seed, out=seed)
+    assert contents(tmp_path / "0/generated") == contents(tmp_path / "1/generated")
+
+
+def test_the_film_runs_from_the_sources_to_their_translations(folder):
+    translate(fit("--data", folder, "--vae", "none"), "--animate")
+    film = Image.open("out/flow.gif")
+    assert film.n_frames == 3
+    for frame, kind in [(0, "source"), (2, "generated")]:
+        film.seek(frame)
+        first = np.asarray(film.convert("RGB"))[::12, :96:12]
+        assert np.abs(first.astype(int) - read_image(f"out/{kind}/0.png")).mean() < 5

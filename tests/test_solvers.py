@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import solvers
+from flows import Flow, Sampler, transport
 from interpolants import GAMMAS, make_gamma
-from sample import Flow, Sampler, transport
 
 M0, S0, M1, S1 = -1.0, 0.5, 2.0, 1.5
 SOLVERS = solvers.ODE_SOLVERS | solvers.SDE_SOLVERS
@@ -57,7 +57,7 @@ def grid(steps):
     return solvers.linear_grid(steps).double()
 
 
-@pytest.mark.parametrize(("solver", "order"), [("euler", 1), ("heun", 2)])
+@pytest.mark.parametrize(("solver", "order"), [("euler", 1), ("heun", 2), ("midpoint", 2)])
 def test_ode_order(solver, order):
     x0 = torch.tensor([0.3], dtype=torch.float64)
 
@@ -94,3 +94,12 @@ def test_the_reported_nfe_is_the_number_of_evaluations(solver):
 def test_diffusion_is_sine_squared_and_off_near_the_ends():
     t = torch.tensor([0, 0.0009, 0.25, 0.5, 0.9991, 1])
     assert solvers.diffusion(t).tolist() == pytest.approx([0, 0, 0.5, 1, 0, 0], abs=1e-7)
+
+
+def test_between_like_distributions_two_midpoint_steps_keep_the_spread_that_euler_loses():
+    def v(x, t):  # independent draws from N(0, 1) at both ends, so the flow ends where it began
+        return (2 * t - 1) / ((1 - t) ** 2 + t**2) * x
+
+    *_, ours = solvers.midpoint(v, torch.ones(1), grid(2))
+    *_, euler = solvers.euler(v, torch.ones(1), grid(4))
+    assert (float(ours), float(euler)) == pytest.approx((0.98, 0.72))

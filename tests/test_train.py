@@ -7,6 +7,7 @@ from conftest import fit, numbered, save_png
 
 import batches
 import data
+import flows
 import latents
 import loop
 import processes
@@ -82,7 +83,7 @@ def test_the_flow_learns_more_than_the_normalisation_gives(tmp_path):
 def test_latents_are_standardised(run):
     checkpoint = runs.load_checkpoint(run)
     dataset = tasks.load(tasks.stored_config(checkpoint["options"]))
-    x = latents.encode_all(sample.load_flow(run, checkpoint).codec, dataset["train"])[0]
+    x = latents.encode_all(flows.load_flow(run, checkpoint).codec, dataset["train"])[0]
     assert x.mean(dim=(0, 2, 3)).abs().max() < 1e-4
     assert x.std() == pytest.approx(1, abs=0.02)
 

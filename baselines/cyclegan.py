@@ -1,0 +1,43 @@
+"""CycleGAN (Zhu et al. 2017): two generators, one for each way, that must undo each other.
+
+G turns a into b, and F turns b into a. A discriminator on each side makes their outputs look real, and the cycle
+ties an output to its input. With `--coupling paired` a batch holds true pairs, as in FlowEO; no loss changes.
+
+    python -m baselines.cyclegan --data DATA --out DIR
+"""
+
+from collections.abc import Sequence
+
+from torch.nn.functional import l1_loss
+
+import cli
+from baselines import pixels
+from baselines.adversarial import Pool, adam, fooling, minimise, telling
+from baselines.networks import Generator, PatchGAN
+from flows import Move
+from start import Run
+
+CYCLE, IDENTITY = 10, 5
+
+
+def train(run: Run, channels: int, width: int) -> Move:
+    G, F = Generator(channels, width), Generator(channels, width)
+    D_a, D_b = PatchGAN(channels, width), PatchGAN(channels, width)
+    generators, discriminators, pool_a, pool_b = adam(G, F), adam(D_a, D_b), Pool(), Pool()
+    helpers = {"generators": generators, "discriminators": discriminators, "pool_a": pool_a, "pool_b": pool_b}
+    for a, b, lr in pixels.steps(run, G=G, F=F, D_a=D_a, D_b=D_b, **helpers):
+        fake_b, fake_a = G(a), F(b)
+        loss = fooling(D_b(fake_b)) + fooling(D_a(fake_a))
+        loss += CYCLE * (l1_loss(F(fake_b), a) + l1_loss(G(fake_a), b))
+        loss += IDENTITY * (l1_loss(G(b), b) + l1_loss(F(a), a))
+        minimise(generators, loss, lr)
+        minimise(discriminators, telling(D_b(b), D_b(pool_b(fake_b))) + telling(D_a(a), D_a(pool_a(fake_a))), lr)
+    return lambda a, *_: G(a)
+
+
+def main(argv: Sequence[str]) -> None:
+    pixels.main(pixels.parser(__doc__).parse_args(argv), "cyclegan", train)
+
+
+if __name__ == "__main__":
+    cli.run(main)

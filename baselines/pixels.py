@@ -1,0 +1,100 @@
+"""What the baselines that work on pixels share: their settings, their batches, and saving and resuming.
+
+A method is one function, train(run, channels, width). It loops over `steps`, and returns its translator.
+"""
+
+import argparse
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import batches
+import held_out
+import latents
+import loop
+import outputs
+import runs
+import start
+import tasks
+from baselines import command, networks
+from cli import UserError
+from config import Config
+from flows import Move, carry
+from start import Run
+
+PAPER = {"width": 64, "batch": 1, "lr": 2e-4, "steps": 200_000}  # FlowEO's appendix C
+LAPTOP = {"width": 16, "batch": 4, "lr": 1e-3, "steps": 2000}  # ours
+NO_FLOW: dict[str, Any] = {
+    "vae": "none", "vae_steps": 0, "vae_width": None, "two_stage": 0.0, "source_noise": 0.0, "gamma": "sqrt",
+    "gamma_scale": 0.0, "times": "uniform", "weight_decay": 0.0, "accumulate": 1,
+}  # fmt: skip
+SIZES = """
+Up to 64 px, the networks and the training are a laptop's. Above that, and for the papers' datasets at their own size,
+they are the paper's. --width, --batch, --lr and --steps override either; docs/baselines.md lists them.
+"""
+
+
+def parser(description: str | None, coupling: bool = True) -> argparse.ArgumentParser:
+    flags = command.parser(f"{description}{SIZES}", {*NO_FLOW, "classes", "coupling", *PAPER})
+    if coupling:
+        flags.add_argument("--coupling", choices=["independent", "paired"], help="default: paired, if the data are")
+    for name in PAPER:
+        flags.add_argument(f"--{name}", type=Config.__dataclass_fields__[name].metadata["type"])
+    return flags
+
+
+def configure(flags: dict[str, Any], paper: dict[str, Any], laptop: dict[str, Any]) -> Config:
+    """The task says which images; the method's own settings replace the flow's."""
+    if "steps" in flags and "epochs" in flags:
+        raise UserError("give --steps or --epochs, not both.")
+    task = tasks.configure(flags)
+    small = task.size <= 64 if task.size else task.data not in tasks.TASKS
+    own: dict[str, Any] = {"coupling": "paired" if task.paired else "independent", "epochs": None, "crop": 0.0}
+    return replace(task, **NO_FLOW | own | (laptop if small else paper) | flags)
+
+
+def training_images(run: Run) -> tuple[latents.Latents, latents.Latents]:
+    return latents.encode_once(run.codec, run.dataset["train"], classes=())
+
+
+def steps(run: Run, **parts: Any) -> Iterator[tuple[Tensor, Tensor, float]]:
+    """(sources, targets, learning rate) for each step that is left. The `parts` are restored first, and saved often.
+
+    The rate falls to nothing over the second half.
+    """
+    config, checkpoint = run.config, run.checkpoint
+    first = loop.restore(parts, checkpoint) if checkpoint["step"] else 0
+    coupled = batches.endless(*training_images(run), config, first)
+
+    def save(done: int) -> None:
+        runs.save_checkpoint(run.folder, checkpoint | loop.snapshot(parts, done))
+
+    for step in loop.steps("baseline", first, config.steps, config.seed, config.save_every, save):
+        a, b, _ = next(coupled)
+        yield a, b, config.lr * min(1, 2 * (1 - step / config.steps))
+
+
+def main(
+    args: argparse.Namespace,
+    name: str,
+    train: Callable[[Run, int, int], Move],
+    fixed: dict[str, Any] | None = None,
+    paper: dict[str, Any] = PAPER,
+    laptop: dict[str, Any] = LAPTOP,
+    nfe: int = 1,
+) -> None:
+    outputs.check(args.out, None)
+    config = configure(command.typed(args) | (fixed or {}), paper, laptop)
+    with start.open_run(config, name, signed=True) as run:
+        assert config.width and run.config.size
+        if (side := config.cropped(run.config.size)) < (least := networks.smallest_side(config.width)):
+            raise UserError(f"{name} needs training images or crops of {least} px, not {side}. Raise --size or --crop.")
+        torch.manual_seed(config.seed)
+        move = torch.no_grad()(train(run, run.codec.channels, config.width))
+        split = held_out.without_duplicates(held_out.load(run.folder, args.split))
+        generated = carry(run.codec, split["source"], split["target"].dtype, move, config.seed)
+        record = {"method": name, "nfe": nfe, "seed": config.seed, "split": args.split}
+        outputs.write_all(args.out, run.folder, record, [split["source"]], generated, split)

@@ -1,0 +1,107 @@
+"""The first paper's ablations: its Tables 2 and 3, its Figure 5, and a sweep of the source noise.
+
+Every run is the paper's recipe with one change, at equal steps. The two headline rows, standard flow matching and all
+three injections, get three seeds. It takes the flags of train.py, and goes on where it stopped.
+
+    python -m experiments.ablation --data DATA --size 32 --max-train 128 --out DIR
+"""
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+import cli
+import metrics
+import pictures
+import storage
+import tasks
+import train
+from experiments import common
+from tasks.published import INJECTIONS
+
+RECIPE = {name: INJECTIONS[name] for name in ("two_stage", "source_noise", "gamma", "gamma_scale", "coupling")}
+STANDARD = {"two_stage": 0.0, "source_noise": 0.0, "gamma_scale": 0.0}
+SEEDS = (0, 1, 2)
+
+Measure = Callable[..., dict[str, Any]]  # (changes to the recipe, flags of sample.py) -> scores
+Curves = dict[str, dict[str, dict[Any, float]]]  # panel -> curve -> position -> FID
+
+
+def headline(measure: Measure) -> common.Rows:
+    """Table 2, and the ends of Table 3."""
+    rows = {}
+    for name, changes in {"standard flow": STANDARD, "all three injections": {}}.items():
+        found = [measure(changes | {"seed": seed}) for seed in SEEDS]
+        rows[name] = {key: [scores[key] for scores in found] for key in ("fid", "kid", "mse", "matched")}
+    return {"doing nothing": common.doing_nothing(found[0])} | rows
+
+
+def one_left_out(measure: Measure) -> common.Rows:
+    """The rest of Table 3."""
+    names = {"two_stage": "no two-stage", "source_noise": "no source noise", "gamma_scale": "no interpolant noise"}
+    return {name: measure({option: 0.0}) for option, name in names.items()}
+
+
+def curves(measure: Measure) -> Curves:
+    def sweep(option: str, *values: object) -> dict[str, dict[Any, float]]:
+        return {"": {value: measure({option: value})["fid"] for value in values}}
+
+    samplers = {
+        f"{equation}, {'with' if noise else 'no'} source noise": {"solver": solver, "noise": noise}
+        for equation, solver in [("ODE", "heun"), ("SDE", "stochastic-heun")]
+        for noise in (RECIPE["source_noise"], 0.0)
+    }
+    return {
+        "schedule": sweep("gamma", "sqrt", "quadratic", "sin2"),
+        "scale a": sweep("gamma_scale", 0.0, 0.3, 1.0, 2.0),
+        "solver steps": {name: {n: measure({}, steps=n, **s)["fid"] for n in (5, 50)} for name, s in samplers.items()},
+        "source noise": sweep("source_noise", 0.0, 0.1, 0.3, 1.0),
+    }
+
+
+def draw(path: Path, panels: Curves, standard: float) -> None:
+    figure = Figure(figsize=(12, 3.2), layout="constrained")
+    for ax, (title, own) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+        for name, points in own.items():
+            ax.plot(list(map(str, points)), list(points.values()), "o" if title == "schedule" else "o-", label=name)
+        ax.axhline(standard, color="gray", linestyle=":", label="standard flow")
+        ax.set(xlabel=title, ylabel="FID", xmargin=0.15)
+        ax.legend(frameon=False, fontsize=8)
+    pictures.save(figure, path)
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = common.parser(__doc__, without={*RECIPE, "seed"})
+    parser.add_argument("--headline", action="store_true", help="only the two headline rows")
+    flags = vars(parser.parse_args(argv))
+    out, split, inception, only = (flags.pop(name) for name in ("out", "split", "inception", "headline"))
+    trained: dict[str, Path] = {}
+
+    def measure(changes: dict[str, Any], **sampler: object) -> dict[str, Any]:
+        options = RECIPE | {"seed": 0} | changes
+        name = "-".join(f"{option}_{value}" for option, value in options.items() if option != "coupling")
+        if name not in trained:
+            given = {"weight_decay": INJECTIONS["weight_decay"]} | flags | options | {"out": str(out / name)}
+            trained[name] = train.run_all(tasks.configure(given))
+        usual = {"solver": "heun", "steps": 50, "kappa": 0, "noise": options["source_noise"]}
+        return common.scored(common.sampled(trained[name], split, **usual | sampler), inception)
+
+    with redirect_stdout(sys.stderr):
+        metrics.feature_extractor(inception)  # a missing download should not wait for hours of training
+        rows = headline(measure)
+        rows |= {} if only else one_left_out(measure)
+        panels = {} if only else curves(measure)
+    storage.write(out / "results.json", json.dumps({"table": rows, "figure": panels}, indent=1).encode())
+    print(common.markdown("Recipe", rows, ["fid", "kid", "mse", "matched"]))
+    if panels:
+        draw(out / "ablation.png", panels, rows["standard flow"]["fid"][0])
+        print(f"Picture: {out / 'ablation.png'}")
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,167 @@
+"""Every method on one dataset, each trained for the same time: a table, and DIR/compare.png.
+
+A short trial finds how many steps of a method fit into --minutes. Where the flows use an autoencoder, its training
+takes a quarter of their time. The same command again goes on where it stopped, or adds the --methods that are missing.
+
+    python -m experiments.compare --data DATA --size 32 --minutes 2 --out DIR
+    python -m experiments.compare --data PAIRS --paired --size 64 --minutes 2 --out DIR
+"""
+
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+import cli
+import held_out
+import metrics
+import pictures
+import runs
+import storage
+import survey
+import tasks
+from cli import UserError
+from config import Config, number
+from data import Dataset
+from experiments import budget, common
+from experiments.ablation import RECIPE, STANDARD
+from floweo import adapt
+from outputs import ADAPT_PICTURE, read_record
+from scores import fid, kid
+
+DATA_OPTIONS = {"data", "root", "paired", "size", "bands", "max_train", "seed"}
+AUTOENCODER_SHARE = 0.25
+RESULTS = "results.json"
+
+
+class Method(NamedTuple):
+    script: str
+    options: dict[str, Any]
+    sampler: dict[str, Any] = {}  # noqa: RUF012
+
+
+def methods(paired: bool) -> dict[str, Method]:
+    heun, apart = {"solver": "heun", "steps": 50, "kappa": 0}, {"coupling": "independent"}
+    found = {
+        "default": Method("train", {} if paired else {"two_stage": 0.2}),
+        "standard-flow": Method("train", STANDARD | apart, heun),
+        "ot-flow": Method("train", STANDARD | {"coupling": "ot"}, heun),
+        "injections-recipe": Method("train", RECIPE, heun),
+        **{name: Method(f"baselines.{name}", {}) for name in ("ddib", "sdedit", "bridge")},
+        **{name: Method(f"baselines.{name}", apart) for name in ("cyclegan", "stegogan", "unsb")},
+    }
+    for_pairs = {
+        "floweo-recipe": Method("train", {"times": "uniform"}, {"solver": "euler", "steps": 50, "kappa": 10}),
+        "cyclegan-paired": Method("baselines.cyclegan", {"coupling": "paired"}),
+        "pix2pix": Method("baselines.pix2pix", {}),
+    }
+    return found | for_pairs if paired else found
+
+
+def plan(method: Method, flags: dict[str, Any], seconds: float, plans: dict[str, Any]) -> dict[str, Any]:
+    """The steps that fit into the time, with the autoencoder's if the method uses one."""
+    label, own = budget.label_of(method.script), {}
+    if label == "flow" and tasks.configure(flags).vae_steps:
+        if "autoencoder" not in plans:
+            pace = budget.pace("train", flags | {"vae_steps": budget.WARM_UP + budget.TIMED + 1}, "autoencoder")
+            plans["autoencoder"] = {"vae_steps": max(1, round(AUTOENCODER_SHARE * seconds / pace))}
+        own, seconds = plans["autoencoder"], (1 - AUTOENCODER_SHARE) * seconds
+    return own | {"steps": max(2, round(seconds / budget.pace(method.script, flags | method.options | own, label)))}
+
+
+def references(dataset: Dataset, split: str, inception: str) -> dict[str, float]:
+    """The floor: as many training targets as there are outputs."""
+    held, features = held_out.without_duplicates(dataset[split]), metrics.feature_extractor(inception)
+    sets = dataset["train"]["target"].spread(len(held["source"])), held["target"]
+    real, target = (features(metrics.signed(images, held["target"])) for images in sets)
+    return {"fid": fid(real, target), "kid": kid(real, target)}
+
+
+def downstream(folder: Path, run: Path, split: str) -> dict[str, Any]:
+    test = adapt.prepare(run, runs.load_checkpoint(run)["options"], split)
+    return adapt.compare(test, adapt.read_outputs(folder, test).batches(), folder / ADAPT_PICTURE)
+
+
+def draw(path: Path, folders: dict[str, Path]) -> None:
+    """The same sources through every method."""
+    first = next(iter(folders.values()))
+    rows = {"source": first / "source"} | {name: folder / "generated" for name, folder in folders.items()}
+    sets = {name: survey.as_they_are(folder) for name, folder in (rows | {"target": first / "target"}).items()}
+    figure = Figure(figsize=(9, 0.92 * len(sets)), layout="constrained")
+    for ax, (name, images) in zip(figure.subplots(len(sets)), sets.items(), strict=True):
+        black_white = sets["source" if name == "source" else "target"].black_white
+        ax.imshow(np.concatenate(pictures.to_rgb(images.first(pictures.COLUMNS).pixels(), black_white), axis=1))
+        ax.text(-0.01, 0.5, name, ha="right", va="center", transform=ax.transAxes)
+        ax.set_axis_off()
+    pictures.save(figure, path)
+
+
+def run_method(name: str, flags: dict[str, Any], settings: dict[str, Any], out: Path, results: dict[str, Any]) -> None:
+    """Add its row to the results, saving them before and after the long part."""
+    method, plans, seconds = methods(settings["paired"])[name], results["plans"], 60 * settings["minutes"]
+    trainer = "ddib" if name == "sdedit" else name  # the two share a generator
+    if trainer not in plans:
+        plans[trainer] = plan(method, flags, seconds, plans)
+    storage.write(out / RESULTS, json.dumps(results, indent=1).encode())
+    run, split = out / trainer / "run", settings["split"]
+    options = flags | method.options | plans[trainer] | {"save_every": 1000} | ({"run": run} if name != trainer else {})
+    costs = budget.measured(method.script, options, out / name, split, method.sampler)
+    row = common.scored(out / name, settings["inception"])
+    row |= {"steps": options["steps"], "rate": row["n_generated"] / costs["translating"], "memory": costs["memory"]}
+    if costs["pace"]:
+        row["seconds"] = costs["pace"] * options["steps"] + ("vae_steps" in options) * AUTOENCODER_SHARE * seconds
+    if settings["masks"]:
+        row["downstream"] = downstream(out / name, run, split)
+    results["rows"][name] = row
+    storage.write(out / RESULTS, json.dumps(results, indent=1).encode())
+
+
+def table(rows: common.Rows, floor: dict[str, float]) -> str:
+    def frozen_model(row: dict[str, Any], case: str) -> dict[str, Any]:
+        return row.get("downstream", {}).get(case, {})
+
+    first = next(iter(rows.values()))
+    ends = {"doing nothing": common.doing_nothing(first) | frozen_model(first, "no_adaptation")}
+    ends["real targets"] = floor | frozen_model(first, "upper_bound")
+    rows = ends | {name: row | frozen_model(row, "adapted") for name, row in rows.items()}
+    return common.markdown("Method", rows, [key for key in common.COLUMNS if key not in ("macc", "f1_macro")])
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = common.parser(__doc__, without={field.name for field in fields(Config)} - DATA_OPTIONS)
+    parser.add_argument("--minutes", type=number(float, 1e-3), default=3, help="for each method (default: 3)")
+    parser.add_argument("--methods", nargs="+", choices=list(methods(paired=True)), help="default: all that apply")
+    flags = vars(parser.parse_args(argv))
+    out, chosen = flags.pop("out"), flags.pop("methods")
+    settings = {name: flags.pop(name) for name in ("split", "inception", "minutes")}
+    config = tasks.configure(flags)
+    flags |= {"paired": True} if config.paired else {}
+    if needy := set(chosen or ()) - set(methods(config.paired)):
+        raise UserError(f"{min(needy)} needs pairs. Add --paired, or leave it out of --methods.")
+    dataset = tasks.load(config)
+    settings |= {"paired": config.paired, "masks": config.paired and bool(dataset[settings["split"]]["target"].masks)}
+    given = {name: value for name, value in flags.items() if name not in ("data", "root")}  # the data may move
+    settings["data"] = storage.digest(sorted(given.items()), [x.origin() for s in dataset.values() for x in s.values()])
+    results = read_record(out, RESULTS) or {"settings": settings, "plans": {}, "rows": {}}
+    if results.get("settings") != settings:
+        raise UserError(f"{out} holds results from other data or flags. Use those, or choose another --out.")
+
+    out.mkdir(parents=True, exist_ok=True)
+    with redirect_stdout(sys.stderr):
+        floor = references(dataset, settings["split"], settings["inception"])
+        for name in chosen or methods(config.paired):
+            if name not in results["rows"]:
+                run_method(name, flags, settings, out, results)
+    rows = {name: results["rows"][name] for name in methods(config.paired) if name in results["rows"]}
+    draw(out / "compare.png", {name: out / name for name in rows})
+    print(f"{table(rows, floor)}\nPicture: {out / 'compare.png'}")
+
+
+if __name__ == "__main__":
+    cli.run(main)

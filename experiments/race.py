@@ -1,0 +1,94 @@
+"""How soon do our defaults reach the FID that TorchCFM's OT flow has after ten minutes?
+
+TorchCFM trains in pixels, as it has no autoencoder, and is sampled with 20 Heun steps. We then train the autoencoder
+and ever longer flows, and sample them with --fast. Both clocks count training steps alone. It takes the flags of
+train.py.
+
+    python -m experiments.race --data DATA --size 32 --two-stage --out DIR
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import cli
+import flows
+import held_out
+import latents
+import metrics
+import outputs
+import solvers
+import start
+import stopwatch
+import storage
+import tasks
+import train
+from cli import UserError
+from config import Config, number
+from experiments import common, rival
+
+BATCH, LR, HEUN_STEPS = 16, 1e-3, 20
+
+
+def train_rival(config: Config, seconds: float, out: Path, split: str) -> dict[str, Any]:
+    """Writes its outputs to `out`."""
+    with start.open_run(replace(config, vae="none", vae_steps=0, out=str(out / "run")), "torchcfm", signed=True) as run:
+        sides = latents.encode_once(run.codec, run.dataset["train"], classes=())
+        torch.manual_seed(config.seed)
+        model = rival.make_unet(sides[0].x.shape[2:], width=32, multiples=(1, 2, 2), blocks=1, attention=0)
+        (step, ema), laps = rival.make_step(model, sides, BATCH, LR, ot=True), stopwatch.laps["torchcfm"]
+        while sum(laps) < seconds:
+            with stopwatch.lap("torchcfm"):
+                step()
+
+        @torch.no_grad()
+        def move(x0: Tensor, *_: object) -> Tensor:
+            return flows.last(solvers.heun(lambda x, t: ema(t, x), x0, solvers.linear_grid(HEUN_STEPS).to(x0.device)))
+
+        held = held_out.without_duplicates(run.dataset[split])
+        generated = flows.carry(run.codec, held["source"], held["target"].dtype, move, config.seed)
+        record = {"method": "torchcfm", "nfe": 2 * HEUN_STEPS, "split": split}
+        outputs.write_all(out, run.folder, record, [held["source"]], generated, held)
+    return {"steps": len(laps), "seconds": sum(laps)}
+
+
+def train_ours(config: Config, out: Path) -> dict[str, Any]:
+    """The autoencoder is trained by the first call, and counts in each."""
+    stopwatch.laps.pop("flow", None)
+    train.run_all(replace(config, out=str(out)))
+    return {"steps": config.steps, "seconds": sum(stopwatch.laps["autoencoder"] + stopwatch.laps["flow"])}
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = common.parser(__doc__, without={"epochs"})
+    parser.add_argument("--minutes", type=number(float, 1e-3), default=10, help="for TorchCFM (default: 10)")
+    flags = vars(parser.parse_args(argv))
+    out, split, inception, minutes = (flags.pop(name) for name in ("out", "split", "inception", "minutes"))
+    if out.exists():
+        raise UserError(f"--out {out} exists, and a resumed run would be timed too short. Choose another.")
+    config, rows = tasks.configure(flags), {}
+    with redirect_stdout(sys.stderr):
+        metrics.feature_extractor(inception)  # a missing download should not wait for the training
+        rows["TorchCFM"] = train_rival(config, 60 * minutes, out / "torchcfm", split)
+        rows["TorchCFM"] |= common.scored(out / "torchcfm", inception)
+        cache = storage.cache_folder("").resolve()
+        for steps in sorted({max(2, config.steps // share) for share in (12, 6, 3, 1)}):
+            os.environ["STOCHFLOW_CACHE"] = str(out / "cache")  # in which no autoencoder is ready
+            ours = train_ours(replace(config, steps=steps), out / f"ours-{steps}")
+            os.environ["STOCHFLOW_CACHE"] = str(cache)
+            ours |= common.scored(common.sampled(out / f"ours-{steps}", split, fast=True), inception)
+            rows[f"stochflow, {steps} steps"] = ours
+            if ours["fid"] <= rows["TorchCFM"]["fid"]:
+                break
+    print(common.markdown("Method", rows, ["steps", "seconds", "fid", "matched"]))
+
+
+if __name__ == "__main__":
+    cli.run(main)

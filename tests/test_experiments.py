@@ -1,0 +1,99 @@
+import json
+import re
+import shutil
+
+import pytest
+from conftest import TINY, make_folder
+
+import config
+import runs
+from cli import UserError
+from experiments import ablation, bench, budget, common, compare, few_steps, race
+
+
+def test_options_survive_being_typed():
+    options = {"data": "-my data", "bands": (2, 0), "paired": True, "flips": False, "two_stage": 0.2, "steps": 7}
+    assert vars(config.parser("", []).parse_args(common.as_flags(options))) == options
+
+
+def test_a_table_shows_the_columns_that_it_has_and_the_range_over_seeds():
+    rows = {"a": {"fid": [1.0, 2.0, 6.0], "other": 1}, "b": {"nfe": 4, "memory": None}}
+    assert common.markdown("M", rows).splitlines() == [
+        "| M | FID | NFE |", "| --- | --- | --- |", "| a | 3.0 (1.0 to 6.0) |  |", "| b |  | 4 |",
+    ]  # fmt: skip
+
+
+def test_the_steps_fill_the_time_and_the_autoencoder_takes_a_quarter(monkeypatch):
+    paces = {"autoencoder": 0.5, "flow": 0.1, "baseline": 0.25}
+    monkeypatch.setattr(budget, "pace", lambda script, options, label: paces[label])
+    methods = compare.methods(paired=False)
+    assert compare.plan(methods["ddib"], {"data": "x"}, 120, {}) == {"vae_steps": 60, "steps": 900}
+    assert compare.plan(methods["unsb"], {"data": "x"}, 120, {}) == {"steps": 480}
+    assert compare.plan(methods["default"], {"data": "x", "paired": True}, 120, {}) == {"steps": 1200}
+
+
+@pytest.mark.slow
+def test_a_comparison_goes_on_where_it_stopped(tmp_path, quick_features, capsys):
+    flags = ["--data", str(make_folder(tmp_path / "data", side=16)), "--minutes", "0.01", "--out", "out"]
+    compare.main([*flags, "--methods", "default", "ddib"])
+    before = json.loads((tmp_path / "out/results.json").read_text())["rows"]
+    capsys.readouterr()
+    compare.main([*flags, "--methods", "default", "sdedit", "cyclegan"])
+    rows = json.loads((tmp_path / "out/results.json").read_text())["rows"]
+    assert {name: rows[name] for name in before} == before
+    assert {name: row["nfe"] for name, row in rows.items()} == {
+        "default": 100,
+        "ddib": 200,
+        "sdedit": 100,
+        "cyclegan": 1,
+    }
+    assert runs.load_checkpoint(tmp_path / "out/cyclegan/run")["step"] == rows["cyclegan"]["steps"]
+    assert not (tmp_path / "out/sdedit/run").exists()
+    names = re.findall(r"^\| ([a-z ]+) \|", capsys.readouterr().out, re.M)
+    assert names == ["doing nothing", "real targets", "default", "ddib", "sdedit", "cyclegan"]
+    with pytest.raises(UserError, match="other data or flags"):
+        compare.main([*flags, "--seed", "1"])
+    with pytest.raises(UserError, match="needs pairs"):
+        compare.main([*flags, "--methods", "pix2pix"])
+
+
+@pytest.mark.slow
+def test_each_ablation_changes_one_thing_and_none_is_trained_twice(folder, tmp_path, quick_features, monkeypatch):
+    flags = [*TINY, "--data", str(folder), "--vae", "none", "--out", "out"]
+    ablation.main([*flags, "--headline"])
+    done = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/*/checkpoint.pt")}
+    assert len(done) == 6
+    ablation.main(flags)
+    assert all(path.stat().st_mtime_ns == time for path, time in done.items())
+    options = [runs.load_checkpoint(path.parent)["options"] for path in tmp_path.glob("out/*/checkpoint.pt")]
+    changes = sorted(sum(own[name] != value for name, value in ablation.RECIPE.items()) for own in options)
+    assert changes == [0] * 3 + [1] * 9 + [3] * 3
+    assert len(json.loads((tmp_path / "out/results.json").read_text())["figure"]["solver steps"]) == 4
+
+
+def test_few_steps_has_a_row_for_each_solver_that_fits(run, tmp_path, quick_features, monkeypatch, capsys):
+    monkeypatch.setattr(bench, "ROUNDS", 1)
+    own = shutil.copytree(run, tmp_path / "run")
+    few_steps.main([str(own), "--nfe", "1", "2"])
+    rows = re.findall(r"^\| (\w+), \d+ steps? \| (\d+) ", capsys.readouterr().out, re.M)
+    assert rows == [("euler", "1"), ("euler", "2"), ("heun", "2"), ("midpoint", "2"), ("heun", "100")]
+    assert (own / "few_steps.png").exists()
+
+
+@pytest.mark.slow
+def test_the_benchmark_matches_torchcfms_work_to_ours(monkeypatch, capsys):
+    pytest.importorskip("torchcfm")
+    monkeypatch.setattr(bench, "ROUNDS", 1)
+    bench.time_training(config.Config(), (16, 8, 8), 1e11)
+    ours, theirs = map(float, re.findall(r"for ([\d.]+) GFLOP", capsys.readouterr().out)[-2:])
+    assert theirs == pytest.approx(ours, rel=0.15)
+
+
+@pytest.mark.slow
+def test_the_race_reports_both_sides(folder, quick_features, capsys):
+    pytest.importorskip("torchcfm")
+    flags = [*TINY, "--data", str(folder), "--minutes", "0.01", "--out", "out"]
+    race.main(flags)
+    assert re.search(r"\| TorchCFM .*\n\| stochflow, 2 steps \| 2 \|", capsys.readouterr().out)
+    with pytest.raises(UserError, match="timed too short"):
+        race.main(flags)
