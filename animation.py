@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
-import flows
 import numpy as np
 import torch
-from flows import Flow, Sampler
 from PIL import Image
 
 import devices
+import flows
 import guidance
 import latents
 import solvers
-import storage
 from data import Images, Split
+from files import storage
+from flows import Flow, Sampler
 from pictures import COLUMNS, to_rgb
 
 FRAMES, SIDE = 25, 96  # at most so many frames; each image at least so many pixels wide

@@ -15,13 +15,12 @@ import torch
 from torch import Tensor, nn
 
 import devices
-import storage
 import train_published
 import train_vae
-import weights
 from cli import UserError, note
 from config import Config
 from data import Split, repeat_channels
+from files import storage, weights
 from perceptual import LPIPS
 from scales import Scale, normalise
 from tiny_vae import TinyAutoencoder

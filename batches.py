@@ -14,8 +14,8 @@ import couplings
 import devices
 import views
 from config import Config
+from files.storage import seed_from
 from latents import Latents
-from storage import seed_from
 
 POOL = 8  # batches that are paired in one go: among more candidates, OT finds closer partners
 

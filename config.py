@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from cli import Parser
+from interpolants import GAMMAS
 
 
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -64,7 +65,7 @@ class Config:
         type=FRACTION, nargs="?", const=0.2, metavar="FRACTION",
     )  # fmt: skip
     source_noise: float = option(0.1, "injection 2: noise on the source; 1 in the paper", type=AMOUNT)
-    gamma: str = option("sin2", "injection 3: shape of the interpolant noise", choices=["sin2", "sqrt", "quadratic"])
+    gamma: str = option("sin2", "injection 3: shape of the interpolant noise", choices=list(GAMMAS))
     gamma_scale: float = option(0.1, "injection 3: its scale a; 1 in the paper", type=AMOUNT)
     times: str = option(
         "uniform", "how t is drawn (default: uniform, or early for a folder's pairs)", choices=["uniform", "early"]

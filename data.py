@@ -1,8 +1,8 @@
 """Images as tensors, of the size that a run works at.
 
 Nothing is forced to 8-bit RGB: images keep their units, depth and bands. And no set is ever held in memory:
-`Images` knows the names, and reads an image when it is asked for. `formats.py` decodes a single file, `survey.py`
-makes sets of them, and `scales.py` takes the tensors to the network's range.
+`Images` knows the names, and reads an image when it is asked for. `files/formats.py` decodes a single file,
+`files/survey.py` makes sets of them, and `scales.py` takes the tensors to the network's range.
 """
 
 import math
@@ -21,9 +21,9 @@ from torch import Tensor
 
 import scales
 from cli import UserError
-from formats import decode
-from formats import read_image as read_image  # the public way to read one file
-from storage import digest
+from files.formats import decode
+from files.formats import read_image as read_image  # the public way to read one file
+from files.storage import digest
 
 VALUES_PER_BATCH = 2**20  # when a whole set is streamed
 

@@ -23,9 +23,9 @@ import solvers
 import stopwatch
 from cli import UserError
 from data import Images
+from files.storage import seed_from
 from interpolants import Schedule, make_gamma, perturb_source
 from latents import Codec
-from storage import seed_from
 from unet import UNet
 
 Move = Callable[[Tensor, Tensor, solvers.Noise], Tensor]  # (x0, label, noise) -> x1, in the flow's space
@@ -55,7 +55,7 @@ class Sampler:
 
     @property
     def nfe(self) -> int:
-        return self.steps * (1 if self.solver.startswith("euler") else 2)
+        return solvers.evaluations(self.solver, self.steps)
 
     @property
     def sides(self) -> tuple[str, str]:

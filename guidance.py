@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from data import Images
+from files.storage import seed_from
 from interpolants import Model
-from storage import seed_from
 
 NO_LABEL = 0
 LABEL_DROPOUT = 0.2  # appendix D.3

@@ -16,10 +16,10 @@ from tqdm import tqdm
 
 import devices
 import guidance
-import storage
 import views
 from cli import UserError
 from data import Images, Split, repeat_channels
+from files import storage
 from scales import Scale, denormalise, normalise
 from tiny_vae import TinyAutoencoder
 from vae import Autoencoder

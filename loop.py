@@ -13,9 +13,9 @@ from tqdm import tqdm
 
 import processes
 import stopwatch
-import storage
 from cli import UserError, note
-from storage import seed_from
+from files import storage
+from files.storage import seed_from
 
 
 def snapshot(parts: dict[str, Any], step: int) -> dict[str, Any]:

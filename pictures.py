@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-import storage
 from data import Images, repeat_channels
+from files import storage
 from scales import to_unit
 
 COLUMNS = 8

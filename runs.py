@@ -15,8 +15,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-import storage
 from cli import UserError
+from files import storage
 
 FORMAT = 1
 CHECKPOINT, AUTOENCODER, HELD_OUT = "checkpoint.pt", "autoencoder.pt", "held_out.npz"

@@ -15,14 +15,12 @@ import animation
 import cli
 import flows
 import guidance
-import held_out
-import outputs
 import runs
 import solvers
-import survey
 from cli import UserError, note
 from config import AMOUNT, COUNT, number
 from data import Images, Split
+from files import held_out, outputs, survey
 from flows import Sampler
 
 

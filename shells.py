@@ -2,7 +2,7 @@
 
 The right answer is plain: push each point straight outwards. But the model sees only n unpaired points of each
 shell, and the lines between them cover ever less of the space as the dimension d grows. Read this file with
-interpolants.py and solvers.py; it needs no image code.
+interpolants.py and solvers.py; there are no images in it.
 
     python shells.py                                      how each injection fills the plane (Figure 2)
     python shells.py --dim 512 --n 128 --method standard  one case
@@ -25,10 +25,10 @@ import cli
 import shells_report
 from config import number
 from distances import energy, radial_w1, sinkhorn
+from files.storage import seed_from
 from interpolants import draw_times, interpolate, make_gamma, perturb_source
 from shells_report import Table
 from solvers import heun, linear_grid
-from storage import seed_from
 
 BATCH, LR, WIDTH, TEST_POINTS = 256, 0.01, 64, 512  # appendix D.1
 STEPS = 1000  # ours: the paper does not say

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from torch import Tensor
 
+import pictures
 from cli import note
 
 Table = dict[str, dict[str, float]]  # method -> metric -> score
@@ -41,7 +42,7 @@ def sweep_text(over: str, results: dict[int, list[Table]]) -> str:
 
 def save(figure: Figure, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=90)
+    pictures.save(figure, path)
     note(f"Figure: {path}")
 
 

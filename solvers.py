@@ -98,3 +98,16 @@ def stochastic_heun(drift: Field, x: Tensor, grid: Tensor, noise: Noise = torch.
 
 ODE_SOLVERS = {"euler": euler, "heun": heun, "midpoint": midpoint}
 SDE_SOLVERS = {"euler-maruyama": euler_maruyama, "stochastic-heun": stochastic_heun}
+
+
+def evaluations(name: str, steps: int) -> int:
+    """The NFE of a solver, counted by running it on no points at all."""
+    times = []
+
+    def count(x: Tensor, t: Tensor) -> Tensor:
+        times.append(t)
+        return x
+
+    solver: Callable[..., Iterator[Tensor]] = ODE_SOLVERS[name] if name in ODE_SOLVERS else SDE_SOLVERS[name]
+    list(solver(count, torch.zeros(0), linear_grid(steps)))
+    return len(times)

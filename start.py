@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 
 import autoencoders
-import held_out
 import latents
 import monitor
 import processes
@@ -19,9 +18,10 @@ from autoencoders import Start
 from cli import UserError
 from config import Config
 from data import Dataset, Split
+from files import held_out
+from files.storage import digest
 from latents import Codec
 from scales import fit_scale
-from storage import digest
 
 
 @dataclass(frozen=True)

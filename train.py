@@ -33,11 +33,11 @@ import tasks
 from batches import Batch
 from cli import note
 from config import Config, parser
+from files.storage import seed_from
 from flows import make_flow
 from guidance import drop_labels
 from interpolants import Model, draw_times, interpolate, make_gamma, perturb_source
 from latents import Latents
-from storage import seed_from
 from unet import UNet
 
 REPORT_EVERY = 250  # steps between held-out losses and pictures, unless saves are rarer

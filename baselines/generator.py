@@ -15,10 +15,8 @@ from torch import Tensor
 import config
 import flows
 import guidance
-import held_out
 import latents
 import monitor
-import outputs
 import processes
 import solvers
 import start
@@ -26,6 +24,7 @@ import tasks
 import train
 from baselines import command
 from data import Split
+from files import held_out, outputs
 from flows import Flow, Sampler
 from latents import Latents
 

@@ -12,16 +12,15 @@ import torch
 from torch import Tensor
 
 import batches
-import held_out
 import latents
 import loop
-import outputs
 import runs
 import start
 import tasks
 from baselines import command, networks
 from cli import UserError
 from config import Config
+from files import held_out, outputs
 from flows import Move, carry
 from start import Run
 

@@ -18,10 +18,10 @@ from matplotlib.figure import Figure
 import cli
 import metrics
 import pictures
-import storage
 import tasks
 import train
 from experiments import common
+from files import storage
 from tasks.published import INJECTIONS
 
 RECIPE = {name: INJECTIONS[name] for name in ("two_stage", "source_noise", "gamma", "gamma_scale", "coupling")}
@@ -89,7 +89,7 @@ def main(argv: Sequence[str]) -> None:
             given = {"weight_decay": INJECTIONS["weight_decay"]} | flags | options | {"out": str(out / name)}
             trained[name] = train.run_all(tasks.configure(given))
         usual = {"solver": "heun", "steps": 50, "kappa": 0, "noise": options["source_noise"]}
-        return common.scored(common.sampled(trained[name], split, **usual | sampler), inception)
+        return common.scores_of(common.sampled(trained[name], split, **usual | sampler), inception)
 
     with redirect_stdout(sys.stderr):
         metrics.feature_extractor(inception)  # a missing download should not wait for hours of training

@@ -10,7 +10,8 @@ import metrics
 import runs
 import sample
 import tasks
-from outputs import RECORD, read_record
+from files import scored
+from files.outputs import RECORD, read_record
 
 Rows = dict[str, dict[str, Any]]  # a row's name -> its scores
 
@@ -55,8 +56,8 @@ def sampled(run: Path, split: str, **sampler: object) -> Path:
     return out
 
 
-def scored(out: Path, inception: str) -> dict[str, Any]:
-    return metrics.score(metrics.folders_of(out, {}), inception) | {"nfe": read_record(out, RECORD)["nfe"]}
+def scores_of(out: Path, inception: str) -> dict[str, Any]:
+    return metrics.score(scored.folders_of(out, {}), inception) | {"nfe": read_record(out, RECORD)["nfe"]}
 
 
 def doing_nothing(scores: dict[str, Any]) -> dict[str, Any]:

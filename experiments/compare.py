@@ -19,20 +19,18 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import cli
-import held_out
 import metrics
 import pictures
 import runs
-import storage
-import survey
 import tasks
 from cli import UserError
 from config import Config, number
 from data import Dataset
 from experiments import budget, common
 from experiments.ablation import RECIPE, STANDARD
+from files import held_out, scored, storage, survey
+from files.outputs import ADAPT_PICTURE, read_record
 from floweo import adapt
-from outputs import ADAPT_PICTURE, read_record
 from scores import fid, kid
 
 DATA_OPTIONS = {"data", "root", "paired", "size", "bands", "max_train", "seed"}
@@ -79,7 +77,7 @@ def references(dataset: Dataset, split: str, inception: str) -> dict[str, float]
     """The floor: as many training targets as there are outputs."""
     held, features = held_out.without_duplicates(dataset[split]), metrics.feature_extractor(inception)
     sets = dataset["train"]["target"].spread(len(held["source"])), held["target"]
-    real, target = (features(metrics.signed(images, held["target"])) for images in sets)
+    real, target = (features(scored.signed(images, held["target"])) for images in sets)
     return {"fid": fid(real, target), "kid": kid(real, target)}
 
 
@@ -112,7 +110,7 @@ def run_method(name: str, flags: dict[str, Any], settings: dict[str, Any], out: 
     run, split = out / trainer / "run", settings["split"]
     options = flags | method.options | plans[trainer] | {"save_every": 1000} | ({"run": run} if name != trainer else {})
     costs = budget.measured(method.script, options, out / name, split, method.sampler)
-    row = common.scored(out / name, settings["inception"])
+    row = common.scores_of(out / name, settings["inception"])
     row |= {"steps": options["steps"], "rate": row["n_generated"] / costs["translating"], "memory": costs["memory"]}
     if costs["pace"]:
         row["seconds"] = costs["pace"] * options["steps"] + ("vae_steps" in options) * AUTOENCODER_SHARE * seconds

@@ -16,12 +16,12 @@ from matplotlib.figure import Figure
 
 import cli
 import flows
-import held_out
 import pictures
 import runs
 import solvers
 from config import COUNT
 from experiments import bench, common
+from files import held_out
 from flows import Sampler
 
 TIMED = 64  # images
@@ -65,7 +65,7 @@ def main(argv: Sequence[str]) -> None:
     with redirect_stdout(sys.stderr):
         for name, sampler in samplers.items():
             out = common.sampled(args.run, args.split, solver=sampler.solver, steps=sampler.steps)
-            rows[name] = common.scored(out, args.inception) | {"solver": sampler.solver}
+            rows[name] = common.scores_of(out, args.inception) | {"solver": sampler.solver}
     for name, took in bench.seconds({name: partial(translate, s) for name, s in samplers.items()}, 1).items():
         rows[name]["rate"] = len(images) / took
     draw(args.run / "few_steps.png", rows, rows["heun, 50 steps"]["fid"])

@@ -22,17 +22,16 @@ import autoencoders
 import cli
 import couplings
 import flows
-import held_out
 import latents
 import metrics
 import runs
-import storage
 import tasks
 import train
 from cli import UserError, note
 from experiments import common
+from files import held_out, storage
+from files.outputs import ADAPT_PICTURE
 from floweo import adapt, report
-from outputs import ADAPT_PICTURE
 from tasks.tiles import TUNED_DECODER
 
 SHOWN = ["miou", "macc", "ap_macro", "f1_macro", "fid", "lpips"]
@@ -41,7 +40,7 @@ SHOWN = ["miou", "macc", "ap_macro", "f1_macro", "fid", "lpips"]
 def measure(run: Path, test: adapt.Test, split: str, inception: str, steps: int, kappa: int) -> dict[str, Any]:
     out = common.sampled(run, split, solver="euler", steps=steps, kappa=kappa)
     downstream = adapt.compare(test, adapt.read_outputs(out, test).batches(), out / ADAPT_PICTURE)
-    return downstream | common.scored(out, inception)
+    return downstream | common.scores_of(out, inception)
 
 
 def row(scores: dict[str, Any], case: str = "adapted") -> dict[str, float]:

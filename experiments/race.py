@@ -20,19 +20,17 @@ from torch import Tensor
 
 import cli
 import flows
-import held_out
 import latents
 import metrics
-import outputs
 import solvers
 import start
 import stopwatch
-import storage
 import tasks
 import train
 from cli import UserError
 from config import Config, number
 from experiments import common, rival
+from files import held_out, outputs, storage
 
 BATCH, LR, HEUN_STEPS = 16, 1e-3, 20
 
@@ -77,13 +75,13 @@ def main(argv: Sequence[str]) -> None:
     with redirect_stdout(sys.stderr):
         metrics.feature_extractor(inception)  # a missing download should not wait for the training
         rows["TorchCFM"] = train_rival(config, 60 * minutes, out / "torchcfm", split)
-        rows["TorchCFM"] |= common.scored(out / "torchcfm", inception)
+        rows["TorchCFM"] |= common.scores_of(out / "torchcfm", inception)
         cache = storage.cache_folder("").resolve()
         for steps in sorted({max(2, config.steps // share) for share in (12, 6, 3, 1)}):
             os.environ["STOCHFLOW_CACHE"] = str(out / "cache")  # in which no autoencoder is ready
             ours = train_ours(replace(config, steps=steps), out / f"ours-{steps}")
             os.environ["STOCHFLOW_CACHE"] = str(cache)
-            ours |= common.scored(common.sampled(out / f"ours-{steps}", split, fast=True), inception)
+            ours |= common.scores_of(common.sampled(out / f"ours-{steps}", split, fast=True), inception)
             rows[f"stochflow, {steps} steps"] = ours
             if ours["fid"] <= rows["TorchCFM"]["fid"]:
                 break

@@ -16,13 +16,13 @@ from torch import Tensor
 
 import cli
 import flows
-import held_out
 import latents
 import metrics
 import runs
 import tasks
 from data import Images, repeat_channels, rounded
 from experiments import common
+from files import held_out, scored
 from scales import denormalise, normalise
 from scores import fid, mse
 
@@ -47,14 +47,14 @@ def main(argv: Sequence[str]) -> None:
         return denormalise(standard, codec.scales["target"])[0]
 
     def as_saved(read: Callable[[str], Tensor], names: list[str]) -> Images:
-        return metrics.signed(replace(real, read=lambda name: rounded(read(name), real.dtype), names=names), target)
+        return scored.signed(replace(real, read=lambda name: rounded(read(name), real.dtype), names=names), target)
 
     sets = {"floor": as_saved(real.read, real.names), "autoencoder": as_saved(copy, real.names)}
     sets["rescaled"] = as_saved(rescale, source.names)
     features = metrics.feature_extractor(args.inception)
-    scores = {name: fid(features(x), features(metrics.signed(target, target))) for name, x in sets.items()}
+    scores = {name: fid(features(x), features(scored.signed(target, target))) for name, x in sets.items()}
     if "truth" in split:
-        truth = metrics.signed(split["truth"], target)
+        truth = scored.signed(split["truth"], target)
         scores["mse_truth_rescaled"] = metrics.mean_over_pairs(mse, sets["rescaled"], truth)
     print(json.dumps(scores | {"n": len(real), "n_target": len(target), "inception": args.inception}))
 

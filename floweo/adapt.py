@@ -27,20 +27,18 @@ import data
 import devices
 import flows
 import guidance
-import held_out
-import metrics
 import runs
 import sample
-import survey
 import tasks
 from cli import UserError, note
 from config import COUNT
 from data import Images
+from files import held_out, scored, survey
+from files.listing import output_names
+from files.outputs import ADAPT_PICTURE, RECORD, read_record
 from floweo import accuracy, answers, predictor, report
 from floweo.answers import Legend
 from floweo.predictor import Predictor
-from listing import output_names
-from outputs import ADAPT_PICTURE, RECORD, read_record
 
 
 @dataclass(frozen=True)
@@ -87,7 +85,7 @@ def prepare(
 
 def unadapted(source: Images, target: Images) -> Images:
     """The sources with the targets' channels. If their units differ, black and white are made to agree."""
-    same = metrics.same_units(source, target)
+    same = scored.same_units(source, target)
     (black, white), (low, high) = source.black_white, target.black_white
 
     def read(name: str) -> torch.Tensor:
@@ -109,9 +107,9 @@ def translated(test: Test, flow: flows.Flow, sampler: flows.Sampler) -> Iterable
 def read_outputs(folder: Path, test: Test) -> Images:
     """Under the names of their sources."""
     generated = survey.as_they_are(folder / "generated" if (folder / "generated").is_dir() else folder)
-    if metrics.describe(generated) != metrics.describe(test.target):
+    if scored.describe(generated) != scored.describe(test.target):
         raise UserError(
-            f"the outputs are {metrics.describe(generated)}, and the targets {metrics.describe(test.target)}."
+            f"the outputs are {scored.describe(generated)}, and the targets {scored.describe(test.target)}."
         )
     files = {name.rpartition(".")[0]: name for name in generated.names}
     stems = dict(zip(test.source.names, output_names(test.source.names), strict=True))

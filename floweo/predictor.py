@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 import devices
 import loop
-import storage
 import views
 from cli import UserError
 from data import Images
+from files import storage
 from floweo.accuracy import IGNORED
 from floweo.answers import Legend
 from scales import fit_scale, normalise

@@ -23,16 +23,13 @@ import cli
 import data
 import devices
 import flows
-import formats
-import held_out
 import latents
 import runs
 import sample
 import solvers
-import storage
-import survey
 from cli import UserError, need, note
 from data import Images
+from files import formats, held_out, storage, survey
 from flows import Flow, Sampler
 
 GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)  # scale, tie points, matrix, three for the CRS, RPCs

@@ -1,40 +1,20 @@
-"""Where the images come from. A task is one file with `load(config) -> Dataset` and a `PRESET` of options."""
+"""Where the images come from. A task is one file with `load(config) -> Dataset` and a `PRESET` of options.
 
+The file's name is its --data. Any other --data is a folder.
+"""
+
+import importlib
+import pkgutil
 from dataclasses import replace
-from types import ModuleType
 from typing import Any
 
 from cli import UserError, note
 from config import VAE_STEPS, Config
 from data import Dataset
-from tasks import (
-    bbbc,
-    folder,
-    galaxies,
-    galaxiesml,
-    mimic,
-    reben,
-    rivers,
-    seasonet,
-    sen1floods11,
-    spacenet6,
-    spacenet8,
-    yosemite,
-)
+from tasks import folder
 
-TASKS: dict[str, ModuleType] = {  # any other --data is a folder
-    "galaxies": galaxies,
-    "galaxiesml": galaxiesml,
-    "bbbc": bbbc,
-    "seasonet": seasonet,
-    "yosemite": yosemite,
-    "mimic": mimic,
-    "rivers": rivers,
-    "sen1floods11": sen1floods11,
-    "spacenet6": spacenet6,
-    "spacenet8": spacenet8,
-    "reben": reben,
-}
+MODULES = {found.name: importlib.import_module(f"tasks.{found.name}") for found in pkgutil.iter_modules(__path__)}
+TASKS = {name: module for name, module in MODULES.items() if hasattr(module, "PRESET") and module is not folder}
 
 
 def configure(flags: dict[str, Any]) -> Config:

@@ -9,7 +9,7 @@ from typing import Any
 from cli import UserError, note
 from config import Config
 from data import Dataset, Recipe
-from survey import Listing, file_entry
+from files.survey import Listing, file_entry
 from tasks import published, splits
 
 # Appendix D: the autoencoder is trained from scratch. For how long is our choice.

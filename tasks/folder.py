@@ -13,8 +13,8 @@ import torch
 from cli import UserError, note
 from config import Config
 from data import Dataset, Recipe
-from listing import find_images
-from survey import Entry, file_entry
+from files.listing import find_images
+from files.survey import Entry, file_entry
 from tasks import pairs, splits
 
 PRESET: dict[str, Any] = {}  # the defaults in config.py were chosen for this task

@@ -19,7 +19,7 @@ from scipy.ndimage import gaussian_filter
 from cli import note
 from config import Config
 from data import Dataset, Images, simulated
-from storage import seed_from
+from files.storage import seed_from
 
 PRESET: dict[str, Any] = {"size": 32, "vae_steps": 300, "steps": 4000}  # ours: about five minutes on two cores
 COUNTS = {"train": 2000, "val": 200, "test": 300}

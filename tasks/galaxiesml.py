@@ -14,7 +14,7 @@ import torch
 from cli import UserError, need, note
 from config import Config
 from data import Dataset, Loaded, Recipe
-from survey import Entry
+from files.survey import Entry
 from tasks import published, splits
 
 PRESET: dict[str, Any] = published.INJECTIONS | published.FINE_TUNED | {"epochs": 80}

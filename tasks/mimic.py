@@ -10,7 +10,7 @@ from typing import Any
 from cli import UserError, note
 from config import Config
 from data import Dataset, Recipe
-from survey import file_entry
+from files.survey import file_entry
 from tasks import published, splits
 
 PRESET: dict[str, Any] = published.INJECTIONS | published.FINE_TUNED | {"epochs": 60}

@@ -10,8 +10,8 @@ from torch import Tensor
 
 import data
 from cli import UserError, note
-from listing import find_images
-from survey import MOST_NAMED, Entry
+from files.listing import find_images
+from files.survey import MOST_NAMED, Entry
 from tasks.splits import Sides
 
 

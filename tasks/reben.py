@@ -16,7 +16,7 @@ import data
 from cli import UserError, need
 from config import Config
 from data import Dataset, Recipe
-from survey import Entry, Listing
+from files.survey import Entry, Listing
 from tasks import published, splits, tiles
 
 PRESET: dict[str, Any] = tiles.FLOWEO | tiles.TUNED_DECODER

@@ -16,7 +16,7 @@ from scipy.ndimage import gaussian_filter
 from cli import note
 from config import Config
 from data import Dataset, simulated
-from storage import seed_from
+from files.storage import seed_from
 from tasks import folder
 
 PRESET: dict[str, Any] = folder.PAIRED | {"size": 32, "width": 16, "steps": 1000}

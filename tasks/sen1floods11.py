@@ -14,7 +14,7 @@ import data
 from cli import UserError
 from config import Config
 from data import Dataset, Recipe
-from storage import seed_from
+from files.storage import seed_from
 from tasks import published, splits, tiles
 from tasks.pairs import read_mask
 

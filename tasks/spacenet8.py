@@ -19,7 +19,7 @@ import data
 from cli import UserError, note
 from config import Config
 from data import Dataset, Recipe
-from storage import seed_from
+from files.storage import seed_from
 from tasks import published, shapes, splits, tiles
 
 PRESET: dict[str, Any] = tiles.FLOWEO

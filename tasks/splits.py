@@ -7,12 +7,12 @@ images.
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
-import survey
 from cli import UserError
 from config import Config
 from data import Dataset, Recipe
-from storage import seed_from
-from survey import Entry, Listing
+from files import survey
+from files.storage import seed_from
+from files.survey import Entry, Listing
 
 HELD_OUT_SHARE, HELD_OUT_MOST = 0.1, 1024  # the second is the size of the paper's test sets
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cli import UserError, need
 from data import Loaded, Recipe
-from survey import Entry
+from files.survey import Entry
 from tasks.splits import Sides
 
 FLOWEO: dict[str, Any] = {

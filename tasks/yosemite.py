@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-import storage
 from cli import UserError, note
 from config import Config
 from data import Dataset
+from files import storage
 from tasks import folder, published
 
 PRESET: dict[str, Any] = published.INJECTIONS | {"epochs": 2000, "vae": "kl-f4", "size": 256}  # not fine-tuned

@@ -13,7 +13,7 @@ import perceptual
 import train
 import train_published
 import vae
-import weights
+from files import weights
 from latents import Latents
 
 ROOT = Path(__file__).parent.parent

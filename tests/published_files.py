@@ -10,7 +10,7 @@ import torch
 from conftest import ORACLES
 from safetensors.torch import save_file
 
-import storage
+from files import storage
 from perceptual import LPIPS
 from train_published import make_critic
 

@@ -15,11 +15,10 @@ import flows
 import latents
 import loop
 import runs
-import storage
 import train_published
-import weights
 from cli import UserError
 from config import Config
+from files import storage, weights
 from perceptual import LPIPS
 from vae import Autoencoder
 

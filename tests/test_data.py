@@ -10,11 +10,10 @@ from conftest import CASES, make_folder, save_png
 from PIL import Image
 
 import data
-import listing
 import scales
-import survey
 import tasks
 from cli import UserError
+from files import listing, survey
 from tasks import galaxies
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -11,16 +12,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TINY, contents, fit
+from conftest import ROOT, TINY, contents, fit, save_png
 
 import data
 import devices
 import flows
-import held_out
 import metrics
 import runs
 import sample
 import train
+from course import __main__ as course
+from files import held_out
 
 
 def call(*command, **options):
@@ -96,3 +98,21 @@ def test_a_short_run_beats_doing_nothing_on_real_galaxies(tmp_path):
     scores = metrics.score({kind: tmp_path / "val" / kind for kind in ("generated", "target", "source")}, "torchvision")
     assert scores["fid"] < 0.8 * scores["fid_source"]
     assert scores["matched"] >= 0.9
+
+
+@pytest.mark.slow
+def test_the_forking_guide_works_as_written(tmp_path):
+    course.main(["fork", "--only", "4"])
+    guide = (ROOT / "docs/forking.md").read_text()
+    schedule, solver, dataset = re.findall(r"```python\n(.*?)```", guide, re.S)
+    for name, lines in [("interpolants.py", schedule), ("solvers.py", solver), ("tasks/daynight.py", dataset)]:
+        with (tmp_path / "fork" / name).open("a") as file:
+            file.write(lines)
+    for i in range(20):
+        for time, level in [("day", 200), ("night", 30)]:
+            save_png(tmp_path / f"fork/DIR/{i}_{time}.png", (level + torch.randint(20, (32, 32))).byte().numpy())
+    training, sampling = (line.split()[1:] for line in re.findall(r"^python .*", guide, re.M))
+    call(sys.executable, *training, *TINY, cwd="fork", check=True)
+    call(sys.executable, *sampling, cwd="fork", check=True)
+    assert json.loads((tmp_path / "fork/runs/daynight/test/sampling.json").read_text())["nfe"] == 20
+    assert data.read_image(next(tmp_path.glob("fork/runs/daynight/test/generated/*"))).mean() < 60

@@ -12,11 +12,10 @@ from conftest import ORACLES, fit, save_png, scores
 
 import metrics
 import sample
-import storage
-import weights
 from cli import UserError
 from data import read_image
 from experiments import references
+from files import storage, weights
 from scores import fid, kid, matched, psnr, ssim
 from tasks import galaxies
 

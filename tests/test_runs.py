@@ -17,9 +17,9 @@ from filelock import FileLock
 import loop
 import runs
 import sample
-import storage
 import train
 from cli import UserError
+from files import storage
 
 
 def state(run):

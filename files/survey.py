@@ -17,10 +17,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 import data
-import storage
 from cli import UserError, note
 from data import Dataset, Images, Loaded, Recipe, centre_square, depth, is_gray, resize, rounded
-from listing import find_images
+from files import storage
+from files.listing import find_images
 from scales import valid
 
 MAX_ASPECT = 32  # for whole images: attention's cost grows with the square of their length

@@ -24,8 +24,8 @@ from tqdm import tqdm
 
 from cli import UserError, command, note
 from data import Images, Split, to_array
-from formats import viewable, write_image
-from listing import output_names
+from files.formats import viewable, write_image
+from files.listing import output_names
 from pictures import COLUMNS, draw_grid, to_rgb
 
 RECORD, CLASSES, STAGING, EARLIER = "sampling.json", "classes.json", ".unfinished", "earlier"

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import storage
 from cli import UserError, need, note
+from files import storage
 
 State = dict[str, Tensor]
 

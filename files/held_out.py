@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import storage
 from cli import UserError, note
 from data import Dataset, Images, Recipe, Split
+from files import storage
 from runs import HELD_OUT
 
 INDEX = "index.json"

@@ -1,0 +1,1 @@
+"""Five assignments that mark themselves. `python -m course OUT` writes a student's copy of the repository."""

@@ -1,0 +1,1 @@
+"""Reading, checking and writing files. None of the method is here."""

@@ -1,0 +1,132 @@
+"""The marking marks: blanks fail, the real code passes, and the usual mistakes are caught."""
+
+import ast
+import importlib
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from conftest import ROOT, contents
+
+from cli import UserError
+from course import __main__ as course
+from course import lab, test_marks
+from course.exercises import EXERCISES, PAGES
+
+MISTAKES = [
+    ("1.1", "1 - t, -torch", "1 - t, torch"),
+    ("1.2", "pi * (2 * pi * t).sin()", "(2 * pi * t).sin()"),
+    ("1.3", " + g_dot * z", ""),
+    ("1.3", "t.reshape(-1, *[1] * (x0.ndim - 1))", "t"),
+    ("1.4", "F.mse_loss(eta, z)", "F.mse_loss(eta, -z)"),
+    ("2.1", "x + (s - t) * v(x, t)", "x + v(x, t) / (len(grid) - 1)"),
+    ("2.2", "(slope + v(x + (s - t) * slope, s)) / 2", "slope"),
+    ("2.2", "v(x + (s - t) * slope, s)", "v(x + (s - t) * slope, t)"),
+    ("2.2", "v(x + (s - t) * slope, s)", "v(x, s)"),
+    ("2.3", "v - torch.where", "v + torch.where"),
+    ("2.3", "torch.where(diffusion(t) > 0, diffusion(t) / gamma, 0)", "diffusion(t) / gamma"),
+    ("2.4", "2 * diffusion(t) * (s - t)", "diffusion(t) * (s - t)"),
+    ("2.4", "slope + kick, s)", "slope, s)"),
+    ("3.1", "z if stage_one", "noise * z if stage_one"),
+    ("3.2", "interpolate(x0, x1, unit * ", "interpolate(x0, x1, "),
+    ("3.2", "interpolate(x0, x1, unit", "interpolate(x0, x1 + 0.5 * unit * torch.randn_like(x1), unit"),
+    ("3.3", "interpolate(x0, x1, z", "interpolate(x0, x1 + config.source_noise * torch.randn_like(x1), z"),
+    ("3.3", "config.source_noise, stage_one)", "config.source_noise)"),
+    ("3.4", "flow.source_noise, flow.stage_one", "0, flow.stage_one"),
+    ("4.1", "(len(features) - 1)", "len(features)"),
+    ("4.1", "torch.linalg.svdvals(a @ b.T).sum()", "a.norm() * b.norm()"),
+    ("4.2", "torch.as_tensor(squared).sqrt()", "torch.as_tensor(squared)"),
+    ("4.2", "torch.randperm(len(source), generator=torch.Generator().manual_seed(1))", "torch.arange(len(source))"),
+    ("5.1", "cost[members][:, members]", "cost[members][:, members].T"),
+    ("5.1", ".square().cpu()", ".cpu()"),
+    ("5.2", ", generator=generator)", ")"),
+    ("5.3", "kappa / 2 *", "kappa *"),
+]
+
+
+def rewrite(number, edit, monkeypatch):
+    """Give an exercise's functions the code that they have in an edited copy of their file."""
+    exercise = EXERCISES[number]
+    module, source = importlib.import_module(exercise.file.removesuffix(".py")), (ROOT / exercise.file).read_text()
+    assert edit(source) != source
+    for node in ast.parse(edit(source)).body:
+        if getattr(node, "name", "") in exercise.functions.split():
+            scope = dict(vars(module))
+            exec(ast.unparse(node), scope)
+            monkeypatch.setattr(getattr(module, node.name), "__code__", scope[node.name].__code__)
+
+
+def blank_after(number, monkeypatch):
+    for later in (other for other in EXERCISES if other > number):
+        rewrite(later, lambda source, later=later: course.blank(source, later), monkeypatch)
+
+
+def check(number):
+    torch.manual_seed(0)
+    getattr(test_marks, f"test_{number.replace('.', '_')}")()
+
+
+def mark(folder):
+    result = subprocess.run([sys.executable, "-m", "pytest", "course"], cwd=folder, capture_output=True, text=True)
+    return (
+        result.returncode,
+        dict(re.findall(r"^(\d\.\d)  (passed|FAILED|to do|needs)", result.stdout, re.M)),
+        result.stdout,
+    )
+
+
+@pytest.mark.parametrize("number", EXERCISES)
+def test_an_exercise_passes_with_the_later_ones_blank_and_fails_when_blank_itself(number, monkeypatch):
+    blank_after(number, monkeypatch)
+    check(number)
+    rewrite(number, lambda source: course.blank(source, number), monkeypatch)
+    with pytest.raises(NotImplementedError, match=number):
+        check(number)
+
+
+@pytest.mark.parametrize(("number", "right", "wrong"), MISTAKES)
+def test_a_typical_mistake_is_caught(number, right, wrong, monkeypatch):
+    rewrite(number, lambda source: source.replace(right, wrong), monkeypatch)
+    with pytest.raises(AssertionError):
+        check(number)
+
+
+def test_a_copy_fails_every_exercise_with_a_hint_and_holds_no_answer(tmp_path):
+    course.main(["copy"])
+    everything = b"".join(contents(tmp_path / "copy").values()).decode(errors="ignore")
+    for exercise in EXERCISES.values():
+        source = (ROOT / exercise.file).read_text()
+        for node in ast.parse(source).body:
+            if getattr(node, "name", "") in exercise.functions.split():
+                lines = [
+                    line
+                    for part in node.body[1:][-2:] or node.body
+                    for line in ast.get_source_segment(source, part).splitlines()
+                ]
+                assert max(lines, key=len).strip() not in everything
+    code, marks, output = mark(tmp_path / "copy")
+    assert (code, set(marks)) == (1, set(EXERCISES)) and "passed" not in marks.values()
+    assert all(exercise.hint in output for exercise in EXERCISES.values())
+    with pytest.raises(UserError, match="someone's work"):
+        course.main(["copy"])
+
+
+def test_what_is_not_left_blank_passes(tmp_path):
+    course.main(["copy", "--only", "5"])
+    assert mark(tmp_path / "copy")[1] == {number: "to do" if number > "5" else "passed" for number in EXERCISES}
+
+
+def test_each_page_names_its_functions():
+    for number, exercise in EXERCISES.items():
+        page = (ROOT / "course" / PAGES[number[0]]).read_text()
+        assert all(re.search(rf"\| {number} \|.*`{name}`", page) for name in exercise.functions.split())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("assignment", lab.LABS)
+def test_an_experiment_needs_no_later_assignment(assignment, tmp_path, monkeypatch):
+    blank_after(f"{assignment}.9", monkeypatch)
+    lab.main([assignment])
+    assert (tmp_path / f"runs/course/lab-{assignment}.png").exists()
