@@ -33,8 +33,8 @@ Draw = Callable[[int], Tensor]  # count -> that many normalised training images,
 
 def architecture(channels: int, size: int, width: int | None) -> dict[str, Any]:
     """Narrow, so that it trains in minutes. It keeps fine detail by having more latent channels than kl-f4's 3."""
-    width = width or (16 if size <= 64 else 32 if size <= 128 else 64)
-    latent = channels + min(3 * channels + 4, 24)  # 16 for RGB, a third as many numbers as the image has
+    width = width or (8 if size <= 64 else 32 if size <= 128 else 64)
+    latent = channels + min(10 * channels - 1, 29)  # 32 for RGB: with 16, sharp edges came out soft
     return {"channels": channels, "width": width, "latent": latent, "blocks": 1, "shortcut": True}
 
 

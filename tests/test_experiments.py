@@ -84,7 +84,7 @@ def test_few_steps_has_a_row_for_each_solver_that_fits(run, tmp_path, quick_feat
 def test_the_benchmark_matches_torchcfms_work_to_ours(monkeypatch, capsys):
     pytest.importorskip("torchcfm")
     monkeypatch.setattr(bench, "ROUNDS", 1)
-    bench.time_training(config.Config(), (16, 8, 8), 1e11)
+    bench.time_training(config.Config(), (32, 8, 8), 1e11)
     ours, theirs = map(float, re.findall(r"for ([\d.]+) GFLOP", capsys.readouterr().out)[-2:])
     assert theirs == pytest.approx(ours, rel=0.15)
 
