@@ -56,5 +56,6 @@ def need(package: str, purpose: str) -> ModuleType:
 def command(script: str, *arguments: object) -> str:
     """A line to paste into a shell, which starts `script` in the way that the running one was started."""
     running = Path(sys.argv[0])
-    start = ["python", str(running.with_name(f"{script}.py"))] if running.suffix == ".py" else ["stochflow", script]
+    home = Path(__file__).parent if running.with_name("__init__.py").exists() else running.parent  # `python -m`
+    start = ["python", str(home / f"{script}.py")] if running.suffix == ".py" else ["stochflow", script]
     return shlex.join([*start, *map(str, arguments)])

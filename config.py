@@ -68,7 +68,9 @@ class Config:
     gamma: str = option("sin2", "injection 3: shape of the interpolant noise", choices=list(GAMMAS))
     gamma_scale: float = option(0.1, "injection 3: its scale a; 1 in the paper", type=AMOUNT)
     times: str = option(
-        "uniform", "how t is drawn (default: uniform, or early for a folder's pairs)", choices=["uniform", "early"]
+        "uniform",
+        "how t is drawn (default: uniform, or early for pairs outside FlowEO's presets)",
+        choices=["uniform", "early"],
     )
     coupling: str = option("ot", "which source meets which target", choices=["independent", "grouped", "paired", "ot"])
 

@@ -2,6 +2,7 @@
 
 A GPU works through a queue while Python runs ahead and fills it. Whatever asks for a value (`.item()`, `if tensor`,
 a plain copy from the CPU) waits for the queue to drain and leaves the GPU idle, so a training step does none of that.
+Only the OT coupling waits, once a pool.
 """
 
 from contextlib import AbstractContextManager, nullcontext

@@ -93,19 +93,25 @@ def warm_up(step: int, length: int = 50) -> float:
     return min(1, (step + 1) / length)
 
 
-def descend(optimiser: torch.optim.Optimizer, lr: float) -> None:
+def fall(step: int, steps: int) -> float:
+    """Another, which falls to nothing over the second half."""
+    return min(1, 2 * (1 - step / steps))
+
+
+def descend(optimiser: torch.optim.Optimizer, lr: float, clip: bool = True) -> None:
     """One update along the gradients that have been gathered, clipped at norm 1."""
     (group,) = optimiser.param_groups
-    nn.utils.clip_grad_norm_(group["params"], 1.0, foreach=not group["params"][0].is_mps)
+    if clip:
+        nn.utils.clip_grad_norm_(group["params"], 1.0, foreach=not group["params"][0].is_mps)
     group["lr"] = lr
     optimiser.step()
     optimiser.zero_grad()
 
 
-def minimise(optimiser: torch.optim.Optimizer, loss: Tensor, lr: float) -> None:
+def minimise(optimiser: torch.optim.Optimizer, loss: Tensor, lr: float, clip: bool = True) -> None:
     """One update on that loss. No other optimiser's weights get a gradient."""
     loss.backward(inputs=optimiser.param_groups[0]["params"])
-    descend(optimiser, lr)
+    descend(optimiser, lr, clip)
 
 
 def update_ema(ema: nn.Module, model: nn.Module, updates: int, decay: float = 0.999) -> None:

@@ -70,7 +70,7 @@ def choose_sampler(options: runs.Plain, flags: dict[str, Any]) -> Sampler:
     if sampler.reverse and options["source_noise"]:
         raise UserError("--reverse would end on noisy sources, where this flow starts. Train with --source-noise 0.")
     if sampler.reverse and sampler.solver in solvers.SDE_SOLVERS:
-        raise UserError("--reverse follows the ODE. Use --solver heun or euler.")
+        raise UserError("--reverse follows the ODE. Use --solver heun, midpoint or euler.")
     if sampler.reverse and options["classes"]:
         raise UserError("--reverse does not know each image's class. Train without --classes.")
     return sampler

@@ -50,7 +50,8 @@ def examples(x0: Tensor, x1: Tensor, label: Tensor, config: Config, stage_one: b
     x0 = perturb_source(x0, torch.randn_like(x0), config.source_noise, stage_one)
     t, z = draw_times(x0, early=config.times == "early"), torch.randn_like(x0)
     x_t, velocity = interpolate(x0, x1, z, t, make_gamma(config.gamma, config.gamma_scale))
-    return x_t, t, drop_labels(label), velocity, z if config.gamma_scale else 0 * z  # no gamma: E[z | x_t] is 0
+    eta_target = z if config.gamma_scale else 0 * z  # without gamma, x_t says nothing of z
+    return x_t, t, drop_labels(label), velocity, eta_target
 
 
 def losses(model: Model, x_t: Tensor, t: Tensor, label: Tensor, velocity: Tensor, z: Tensor) -> Tensor:

@@ -96,7 +96,7 @@ def fit_tiny_decoder(vae: TinyAutoencoder, draw: Draw, steps: int, every: int, s
     """The paper does not give its loss. It reports the RMSE, so ours is the squared error."""
     devices.place(vae)
     optimiser = torch.optim.Adam(vae.decoder.parameters(), fused=True)
-    for step in loop.resumable("decoder", {"vae": vae, "optimiser": optimiser}, state, steps, SEED, every):
+    for step in loop.resumable("autoencoder", {"vae": vae, "optimiser": optimiser}, state, steps, SEED, every):
         x = draw(TINY_BATCH)
         with devices.mixed_precision():
             with torch.no_grad():

@@ -34,7 +34,8 @@ Draw = Callable[[int], Tensor]  # count -> that many normalised training images,
 def architecture(channels: int, size: int, width: int | None) -> dict[str, Any]:
     """Narrow, so that it trains in minutes. It keeps fine detail by having more latent channels than kl-f4's 3."""
     width = width or (8 if size <= 64 else 32 if size <= 128 else 64)
-    latent = channels + min(10 * channels - 1, 29)  # 32 for RGB: with 16, sharp edges came out soft
+    # About two thirds of a block's 16 numbers a channel, so 32 for RGB: with 16, sharp edges come out soft.
+    latent = channels + min(10 * channels - 1, 29)
     return {"channels": channels, "width": width, "latent": latent, "blocks": 1, "shortcut": True}
 
 
@@ -103,5 +104,4 @@ def fit(vae: Autoencoder, draw: Draw, steps: int, save_every: int, state: Path) 
         if step >= ADVERSARIAL_START * steps:
             loop.minimise(critic_optimiser, hinge(realism(x), realism(copy.detach())), CRITIC_LR * loop.warm_up(step))
             loss = loss - ADVERSARIAL_WEIGHT * error.detach() * realism(copy).mean()
-        fall = min(1, 2 * (1 - step / steps))  # in the second half
-        loop.minimise(optimiser, loss, LR * loop.warm_up(step) * fall)
+        loop.minimise(optimiser, loss, LR * loop.warm_up(step) * loop.fall(step, steps))

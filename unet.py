@@ -123,7 +123,8 @@ def through(level: nn.Module, h: Tensor, time: Tensor) -> Tensor:
 def architecture(channels: int, side: int, width: int | None) -> dict[str, Any]:
     """UNet's arguments for a grid of that side: halve until 4 to 7 positions are left, and widen with the grid."""
     levels = max(1, int(math.log2(side)) - 1)
-    width = width or max(48 if side <= 32 else 128, 8 * math.ceil(3 * channels / 16))
+    room = 8 * math.ceil(1.5 * channels / 8)  # half as many again as come in, so that none is squeezed out
+    width = width or max(48 if side <= 32 else 128, room)
     widths = [width * min(level + 1, 4) for level in range(levels)]
     large = width >= 128
     return {"channels": channels, "widths": widths, "blocks": 2 if large else 1, "attention": 3 if large else 1}

@@ -1,9 +1,12 @@
 """What the four GANs share in training: the least-squares losses, Adam, and the pool of past fakes."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
 import devices
+import loop
 from baselines.networks import initialise
 
 POOL = 50
@@ -26,13 +29,7 @@ def adam(*networks: nn.Module) -> torch.optim.Adam:
     return torch.optim.Adam(devices.place(together).parameters(), betas=(0.5, 0.999), fused=True)
 
 
-def minimise(optimiser: torch.optim.Optimizer, loss: Tensor, lr: float) -> None:
-    """One update of that optimiser's weights alone. Unlike our flow's, it is not clipped."""
-    (group,) = optimiser.param_groups
-    loss.backward(inputs=group["params"])
-    group["lr"] = lr
-    optimiser.step()
-    optimiser.zero_grad()
+minimise = partial(loop.minimise, clip=False)  # as in their papers
 
 
 class Pool:

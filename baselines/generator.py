@@ -28,7 +28,7 @@ from files import held_out, outputs
 from flows import Flow, Sampler
 from latents import Latents
 
-STANDARD: dict[str, Any] = {
+FROM_NOISE: dict[str, Any] = {
     "two_stage": 0.0,
     "source_noise": 1.0,
     "gamma_scale": 0.0,
@@ -42,7 +42,7 @@ Method = Callable[[Flow, Sampler, Tensor, Tensor, Tensor, solvers.Noise], Tensor
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     """The flags of train.py, less those that make a flow ours."""
-    flags = command.parser(description, without={*STANDARD, "gamma"})
+    flags = command.parser(description, without={*FROM_NOISE, "gamma"})
     flags.add_argument("--solver-steps", type=config.COUNT, default=Sampler.steps, help="of Heun (default: 50)")
     return flags
 
@@ -61,7 +61,7 @@ def from_noise(run: start.Run, split: Split, flips: bool = False) -> train.Sides
 def main(args: argparse.Namespace, method: Method, record: dict[str, object], legs: int = 1) -> None:
     """Train the generator or find it trained, then translate a split with `method`, which solves `legs` ODEs."""
     outputs.check(args.out, None)
-    options = replace(tasks.configure(command.typed(args)), **STANDARD)
+    options = replace(tasks.configure(command.typed(args)), **FROM_NOISE)
     with processes.joined(), start.open_run(options, "generator") as run:
         run.checkpoint["unet"]["classes"] = max(1, len(run.checkpoint["classes"])) + 1  # it draws sources too
         val = monitor.validation_split(run.dataset)

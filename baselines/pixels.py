@@ -25,7 +25,7 @@ from flows import Move, carry
 from start import Run
 
 PAPER = {"width": 64, "batch": 1, "lr": 2e-4, "steps": 200_000}  # FlowEO's appendix C
-LAPTOP = {"width": 16, "batch": 4, "lr": 1e-3, "steps": 2000}  # ours
+LAPTOP = {"width": 8, "batch": 4, "lr": 2e-3, "steps": 3000}  # ours
 NO_FLOW: dict[str, Any] = {
     "vae": "none", "vae_steps": 0, "vae_width": None, "two_stage": 0.0, "source_noise": 0.0, "gamma": "sqrt",
     "gamma_scale": 0.0, "times": "uniform", "weight_decay": 0.0, "accumulate": 1,
@@ -73,7 +73,7 @@ def steps(run: Run, **parts: Any) -> Iterator[tuple[Tensor, Tensor, float]]:
 
     for step in loop.steps("baseline", first, config.steps, config.seed, config.save_every, save):
         a, b, _ = next(coupled)
-        yield a, b, config.lr * min(1, 2 * (1 - step / config.steps))
+        yield a, b, config.lr * loop.fall(step, config.steps)
 
 
 def main(

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 import cli
 import devices
+import views
 from baselines import pixels
 from baselines.adversarial import adam, fooling, minimise, telling
 from baselines.bridge import towards
@@ -89,15 +90,14 @@ def train(run: Run, channels: int, width: int) -> Move:
     for a, b, lr in pixels.steps(run, G=G, D=D, E=E, heads=heads, **optimisers):
         k = int(torch.randint(STEPS, ()))
         step = devices.send(torch.tensor([k]))
-        others = sources.take(torch.randint(len(sources), (len(a),)))[..., : a.shape[2], : a.shape[3]]
-        x, x_other, x_b = state_at(G, torch.cat([a, others, b]), k).chunk(3)
-        fake, b_again = G(torch.cat([x, x_b]), k).chunk(2)
-        with torch.no_grad():
-            q = torch.cat([x_other, G(x_other, k)], dim=1)
-        p = torch.cat([x, fake], dim=1)
+        view = views.draw(sources.x.shape[-1], a.shape[-1], run.config.flips)
+        others = view.cut(sources.take(torch.randint(len(sources), (len(a),)), view.turn))
+        states = state_at(G, torch.cat([a, others, b]), k)
+        (x, x_other, _), (fake, fake_other, b_again) = states.chunk(3), G(states, k).chunk(3)
+        p, q = torch.cat([x, fake], dim=1), torch.cat([x_other, fake_other], dim=1)
 
         minimise(discriminator, telling(D(b, step), D(fake.detach(), step)), lr)
-        J, L = dependence(E, p.detach(), q, step)
+        J, L = dependence(E, p.detach(), q.detach(), step)
         minimise(estimator, -J + L + L**2, lr)
         J, L = dependence(E, p, q, step)
         bridge = TAU * (F.mse_loss(fake, x) - (STEPS - k) / STEPS * (J - L))

@@ -53,7 +53,8 @@ def gaussians(n: int) -> tuple[Tensor, Tensor]:
 def interpolant(figure: Figure) -> None:
     paths, *fields = figure.subplots(1, 3)
     t, (x0, x1), z = torch.linspace(0, 1, 101), gaussians(40), torch.randn(40, 1)
-    x_t, _ = interpolate(x0.T, x1.T, z.T, t, make_gamma("sin2", 1))
+    x0, x1, z = (x.T.expand(len(t), -1) for x in (x0, x1, z))  # each of the 40 paths at every time
+    x_t, _ = interpolate(x0, x1, z, t, make_gamma("sin2", 1))
     paths.plot(t, x_t, color="gray", linewidth=0.6)
     paths.set(title="training paths, which cross", xlabel="t", ylabel="x")
     model = fit(lambda: gaussians(512), a=1)

@@ -7,6 +7,7 @@ python -m pytest course -k test_2    assignment 2
 import math
 from functools import partial
 from itertools import permutations
+from unittest import mock
 
 import pytest
 import torch
@@ -74,6 +75,7 @@ def check_ode(solver, evaluations, order, area):
     states = list(solver(lambda x, t: times.append(t) or 0 * x + 2, x, torch.tensor([1, 0.75, 0.125, 0])))
     close(torch.stack(states)[:, 0], torch.tensor([0.5, -0.75, -1]), msg="wrong states at a constant velocity")
     assert len(times) == 3 * evaluations, f"{solver.__name__} should call v {evaluations} times a step"
+    assert all(map(torch.is_tensor, times)), "give v its times as tensors, as the grid holds them"
     assert x.tolist() == [1, 1], "do not change x in place"
     assert float(flows.last(solver(lambda x, t: 3 * t**2, x, solvers.linear_grid(1)))[0]) == near(1 + area)
     coarse, fine = (
@@ -146,8 +148,8 @@ def test_3_2():
 
     start, end = torch.tensor([2.0, -2.0] * 4), torch.tensor([5.0] * 8)  # the sources' deviation is 2
     method = shells.Method(source_noise=0.5, gamma_scale=0.25)
-    check_paths(*batch(start[None], end[None], method), start, end, noise=1, a=0.5)
-    check_paths(*batch(start[None], end[None], method, stage_one=True), 0, end, noise=2, a=0.5)
+    check_paths(*batch(start.repeat(64, 1), end[None], method), start, end, noise=1, a=0.5)
+    check_paths(*batch(start.repeat(64, 1), end[None], method, stage_one=True), 0, end, noise=2, a=0.5)
     *_, velocity = batch(torch.tensor([[0.0], [1], [2]]), torch.tensor([[10.0], [20], [30]]), shells.Method())
     assert len(velocity.round().unique()) == 9, "every source should meet every target"
 
@@ -167,16 +169,21 @@ def test_3_3():
 
 
 def test_3_4():
-    def states(flow, **sampler):
-        path = flows.path(flow, flows.Sampler("euler", 2, **sampler), torch.tensor([5.0]), None, torch.ones_like)
-        return [float(x) for x in path]
+    label = torch.tensor([1])
 
-    def model(x, t, label):
+    def model(x, t, given):
+        assert given is label, "pass the label on"
         return 0 * x + 4 * t, 0 * x
 
-    assert states(flows.Flow(model, None, None, source_noise=0.5)) == near([5.5, 6.5])
-    assert states(flows.Flow(model, None, None, source_noise=0.5, stage_one=True)) == near([1, 2])
-    assert states(flows.Flow(model, None, None, source_noise=0.0), reverse=True) == near([3, 2])
+    def states(stage_one=False, **options):
+        flow, sampler = flows.Flow(model, None, None, 0.5, stage_one=stage_one), flows.Sampler("euler", 2, **options)
+        return [float(x) for x in flows.path(flow, sampler, torch.tensor([5.0]), label, torch.ones_like)]
+
+    assert states() == near([5.5, 6.5])
+    assert states(stage_one=True) == near([1, 2])
+    assert states(reverse=True) == near([3, 2])
+    with mock.patch.object(solvers, "sigmoid_grid", lambda steps, kappa: torch.tensor([0, kappa, 1])):
+        assert states(kappa=0.25) == near([5.5, 6.25]), "take the grid from solvers.sigmoid_grid"
 
 
 def test_4_1():
@@ -217,4 +224,5 @@ def test_5_2():
 
 def test_5_3():
     close(solvers.sigmoid_grid(4, 10), torch.tensor([0, 0.070104, 0.5, 0.929896, 1]))
-    close(solvers.sigmoid_grid(4, 1e-6), solvers.linear_grid(4), msg="a small kappa loses precision: use float64")
+    close(solvers.sigmoid_grid(4, 1e-6), solvers.linear_grid(4), msg="a small kappa loses precision")
+    assert solvers.sigmoid_grid(4, 10).dtype == torch.float32, "compute in float64, but return float32"

@@ -1,7 +1,8 @@
 """The first paper's ablations: its Tables 2 and 3, its Figure 5, and a sweep of the source noise.
 
 Every run is the paper's recipe with one change, at equal steps. The two headline rows, standard flow matching and all
-three injections, get three seeds. It takes the flags of train.py, and goes on where it stopped.
+three injections, get three seeds. The weight decay is that of the paper's presets. It takes the flags of train.py, and
+goes on where it stopped.
 
     python -m experiments.ablation --data DATA --size 32 --max-train 128 --out DIR
 """
@@ -25,6 +26,7 @@ from files import storage
 from tasks.published import INJECTIONS
 
 RECIPE = {name: INJECTIONS[name] for name in ("two_stage", "source_noise", "gamma", "gamma_scale", "coupling")}
+WEAK_DECAY = {"weight_decay": INJECTIONS["weight_decay"]}  # ours is strong, and would hide the overfitting
 STANDARD = {"two_stage": 0.0, "source_noise": 0.0, "gamma_scale": 0.0}
 SEEDS = (0, 1, 2)
 
@@ -86,7 +88,7 @@ def main(argv: Sequence[str]) -> None:
         options = RECIPE | {"seed": 0} | changes
         name = "-".join(f"{option}_{value}" for option, value in options.items() if option != "coupling")
         if name not in trained:
-            given = {"weight_decay": INJECTIONS["weight_decay"]} | flags | options | {"out": str(out / name)}
+            given = WEAK_DECAY | flags | options | {"out": str(out / name)}
             trained[name] = train.run_all(tasks.configure(given))
         usual = {"solver": "heun", "steps": 50, "kappa": 0, "noise": options["source_noise"]}
         return common.scores_of(common.sampled(trained[name], split, **usual | sampler), inception)
@@ -96,7 +98,8 @@ def main(argv: Sequence[str]) -> None:
         rows = headline(measure)
         rows |= {} if only else one_left_out(measure)
         panels = {} if only else curves(measure)
-    storage.write(out / "results.json", json.dumps({"table": rows, "figure": panels}, indent=1).encode())
+    name = f"{'headline' if only else 'ablation'}-{split}.json"
+    storage.write(out / name, json.dumps({"table": rows, "figure": panels}, indent=1).encode())
     print(common.markdown("Recipe", rows, ["fid", "kid", "mse", "matched"]))
     if panels:
         draw(out / "ablation.png", panels, rows["standard flow"]["fid"][0])

@@ -68,6 +68,7 @@ def peak_memory() -> float | None:
 
 
 def costs(script: str, *arguments: Any) -> dict[str, Any]:
+    torch.compiler.set_stance("force_eager")  # as the trial was
     call(script, *arguments)
     laps = stopwatch.laps[label_of(script)]
     return {

@@ -51,7 +51,9 @@ def as_flags(options: dict[str, Any]) -> list[str]:
 def sampled(run: Path, split: str, **sampler: object) -> Path:
     """The folder with the run's outputs under those flags of sample.py. It is kept until the run changes."""
     out = run / "-".join([split, *(f"{name}_{value}" for name, value in sampler.items())])
-    if read_record(out, RECORD).get("training_step") != runs.load_checkpoint(run)["step"]:
+    if read_record(out, RECORD).get("training_step") != runs.load_checkpoint(run)["step"] or (
+        (run / runs.HELD_OUT).stat().st_mtime > (out / RECORD).stat().st_mtime
+    ):
         sample.main([str(run), *as_flags(sampler | {"out": out, "split": split})])
     return out
 

@@ -3,6 +3,9 @@
 A short trial finds how many steps of a method fit into --minutes. Where the flows use an autoencoder, its training
 takes a quarter of their time. The same command again goes on where it stopped, or adds the --methods that are missing.
 
+Every flow has the task's network, space and optimiser, and differs as `methods` says. `default` is the README's
+command, so it has --two-stage unless there are pairs.
+
     python -m experiments.compare --data DATA --size 32 --minutes 2 --out DIR
     python -m experiments.compare --data PAIRS --paired --size 64 --minutes 2 --out DIR
 """
@@ -11,7 +14,7 @@ import json
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,9 +28,8 @@ import runs
 import tasks
 from cli import UserError
 from config import Config, number
-from data import Dataset
 from experiments import budget, common
-from experiments.ablation import RECIPE, STANDARD
+from experiments.ablation import RECIPE, STANDARD, WEAK_DECAY
 from files import held_out, scored, storage, survey
 from files.outputs import ADAPT_PICTURE, read_record
 from floweo import adapt
@@ -50,7 +52,7 @@ def methods(paired: bool) -> dict[str, Method]:
         "default": Method("train", {} if paired else {"two_stage": 0.2}),
         "standard-flow": Method("train", STANDARD | apart, heun),
         "ot-flow": Method("train", STANDARD | {"coupling": "ot"}, heun),
-        "injections-recipe": Method("train", RECIPE, heun),
+        "injections-recipe": Method("train", RECIPE | WEAK_DECAY, heun),
         **{name: Method(f"baselines.{name}", {}) for name in ("ddib", "sdedit", "bridge")},
         **{name: Method(f"baselines.{name}", apart) for name in ("cyclegan", "stegogan", "unsb")},
     }
@@ -62,19 +64,24 @@ def methods(paired: bool) -> dict[str, Method]:
     return found | for_pairs if paired else found
 
 
-def plan(method: Method, flags: dict[str, Any], seconds: float, plans: dict[str, Any]) -> dict[str, Any]:
+def plan_autoencoder(flags: dict[str, Any], seconds: float) -> dict[str, int]:
+    if not tasks.configure(flags).vae_steps:
+        return {}
+    pace = budget.pace("train", flags | {"vae_steps": budget.WARM_UP + budget.TIMED + 1}, "autoencoder")
+    return {"vae_steps": max(1, round(AUTOENCODER_SHARE * seconds / pace))}
+
+
+def plan(method: Method, flags: dict[str, Any], seconds: float, autoencoder: dict[str, int]) -> dict[str, Any]:
     """The steps that fit into the time, with the autoencoder's if the method uses one."""
-    label, own = budget.label_of(method.script), {}
-    if label == "flow" and tasks.configure(flags).vae_steps:
-        if "autoencoder" not in plans:
-            pace = budget.pace("train", flags | {"vae_steps": budget.WARM_UP + budget.TIMED + 1}, "autoencoder")
-            plans["autoencoder"] = {"vae_steps": max(1, round(AUTOENCODER_SHARE * seconds / pace))}
-        own, seconds = plans["autoencoder"], (1 - AUTOENCODER_SHARE) * seconds
+    label = budget.label_of(method.script)
+    own = autoencoder if label == "flow" else {}
+    seconds *= 1 - AUTOENCODER_SHARE if own else 1
     return own | {"steps": max(2, round(seconds / budget.pace(method.script, flags | method.options | own, label)))}
 
 
-def references(dataset: Dataset, split: str, inception: str) -> dict[str, float]:
+def real_targets(config: Config, split: str, inception: str) -> dict[str, float]:
     """The floor: as many training targets as there are outputs."""
+    dataset = tasks.load(replace(config, max_train=None))
     held, features = held_out.without_duplicates(dataset[split]), metrics.feature_extractor(inception)
     sets = dataset["train"]["target"].spread(len(held["source"])), held["target"]
     real, target = (features(scored.signed(images, held["target"])) for images in sets)
@@ -100,24 +107,32 @@ def draw(path: Path, folders: dict[str, Path]) -> None:
     pictures.save(figure, path)
 
 
+def save(out: Path, results: dict[str, Any]) -> None:
+    storage.write(out / RESULTS, json.dumps(results, indent=1).encode())
+
+
 def run_method(name: str, flags: dict[str, Any], settings: dict[str, Any], out: Path, results: dict[str, Any]) -> None:
-    """Add its row to the results, saving them before and after the long part."""
+    """Add its row to the results. Its steps are saved first, so that a second call resumes the same training."""
     method, plans, seconds = methods(settings["paired"])[name], results["plans"], 60 * settings["minutes"]
     trainer = "ddib" if name == "sdedit" else name  # the two share a generator
+    if "autoencoder" not in plans:
+        plans["autoencoder"] = plan_autoencoder(flags, seconds)
+        save(out, results)
     if trainer not in plans:
-        plans[trainer] = plan(method, flags, seconds, plans)
-    storage.write(out / RESULTS, json.dumps(results, indent=1).encode())
+        plans[trainer] = plan(method, flags, seconds, plans["autoencoder"])
+        save(out, results)
     run, split = out / trainer / "run", settings["split"]
     options = flags | method.options | plans[trainer] | {"save_every": 1000} | ({"run": run} if name != trainer else {})
     costs = budget.measured(method.script, options, out / name, split, method.sampler)
     row = common.scores_of(out / name, settings["inception"])
-    row |= {"steps": options["steps"], "rate": row["n_generated"] / costs["translating"], "memory": costs["memory"]}
-    if costs["pace"]:
+    row |= {"steps": options["steps"], "rate": row["n_generated"] / costs["translating"]}
+    if costs["pace"]:  # not if it was trained already
+        row["memory"] = costs["memory"]
         row["seconds"] = costs["pace"] * options["steps"] + ("vae_steps" in options) * AUTOENCODER_SHARE * seconds
     if settings["masks"]:
         row["downstream"] = downstream(out / name, run, split)
     results["rows"][name] = row
-    storage.write(out / RESULTS, json.dumps(results, indent=1).encode())
+    save(out, results)
 
 
 def table(rows: common.Rows, floor: dict[str, float]) -> str:
@@ -152,7 +167,7 @@ def main(argv: Sequence[str]) -> None:
 
     out.mkdir(parents=True, exist_ok=True)
     with redirect_stdout(sys.stderr):
-        floor = references(dataset, settings["split"], settings["inception"])
+        floor = real_targets(config, settings["split"], settings["inception"])
         for name in chosen or methods(config.paired):
             if name not in results["rows"]:
                 run_method(name, flags, settings, out, results)

@@ -1,8 +1,8 @@
 """How soon do our defaults reach the FID that TorchCFM's OT flow has after ten minutes?
 
-TorchCFM trains in pixels, as it has no autoencoder, and is sampled with 20 Heun steps. We then train the autoencoder
-and ever longer flows, and sample them with --fast. Both clocks count training steps alone. It takes the flags of
-train.py.
+TorchCFM trains in pixels, as it has no autoencoder, and is sampled with 20 Heun steps. Its clock counts training steps
+alone. Ours counts all of train.py, autoencoder included, for ever longer flows, which are sampled with --fast. It takes
+the flags of train.py.
 
     python -m experiments.race --data DATA --size 32 --two-stage --out DIR
 """
@@ -14,6 +14,7 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ import train
 from cli import UserError
 from config import Config, number
 from experiments import common, rival
-from files import held_out, outputs, storage
+from files import held_out, outputs
 
 BATCH, LR, HEUN_STEPS = 16, 1e-3, 20
 
@@ -58,10 +59,10 @@ def train_rival(config: Config, seconds: float, out: Path, split: str) -> dict[s
 
 
 def train_ours(config: Config, out: Path) -> dict[str, Any]:
-    """The autoencoder is trained by the first call, and counts in each."""
-    stopwatch.laps.pop("flow", None)
-    train.run_all(replace(config, out=str(out)))
-    return {"steps": config.steps, "seconds": sum(stopwatch.laps["autoencoder"] + stopwatch.laps["flow"])}
+    """The whole of train.py on the clock, from the files, with an empty cache."""
+    with mock.patch.dict(os.environ, STOCHFLOW_CACHE=str(out / "cache")), stopwatch.lap("train.py"):
+        train.run_all(replace(config, out=str(out)))
+    return {"steps": config.steps, "seconds": stopwatch.laps["train.py"][-1]}
 
 
 def main(argv: Sequence[str]) -> None:
@@ -76,16 +77,15 @@ def main(argv: Sequence[str]) -> None:
         metrics.feature_extractor(inception)  # a missing download should not wait for the training
         rows["TorchCFM"] = train_rival(config, 60 * minutes, out / "torchcfm", split)
         rows["TorchCFM"] |= common.scores_of(out / "torchcfm", inception)
-        cache = storage.cache_folder("").resolve()
-        for steps in sorted({max(2, config.steps // share) for share in (12, 6, 3, 1)}):
-            os.environ["STOCHFLOW_CACHE"] = str(out / "cache")  # in which no autoencoder is ready
-            ours = train_ours(replace(config, steps=steps), out / f"ours-{steps}")
-            os.environ["STOCHFLOW_CACHE"] = str(cache)
+        for steps in sorted({max(2, config.steps // share) for share in (12, 3, 1)}):
+            ours = train_ours(replace(config, steps=steps, epochs=None), out / f"ours-{steps}")
             ours |= common.scores_of(common.sampled(out / f"ours-{steps}", split, fast=True), inception)
             rows[f"stochflow, {steps} steps"] = ours
             if ours["fid"] <= rows["TorchCFM"]["fid"]:
                 break
     print(common.markdown("Method", rows, ["steps", "seconds", "fid", "matched"]))
+    reached = ours["fid"] <= rows["TorchCFM"]["fid"]
+    print(f"Reached in {ours['seconds'] / rows['TorchCFM']['seconds']:.0%} of its time." if reached else "Not reached.")
 
 
 if __name__ == "__main__":

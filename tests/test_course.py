@@ -5,6 +5,7 @@ import importlib
 import re
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -43,6 +44,13 @@ MISTAKES = [
     ("5.1", ".square().cpu()", ".cpu()"),
     ("5.2", ", generator=generator)", ")"),
     ("5.3", "kappa / 2 *", "kappa *"),
+]
+
+ALSO_RIGHT = [
+    ("1.3", "t.reshape(-1, *[1] * (x0.ndim - 1))", "t.view(len(x0), *[1] * (x0.ndim - 1))"),
+    ("3.2", "unit = noise_unit(x0, method)", "unit = noise_unit(sources, method)"),
+    ("3.3", "else 0 * z", "else torch.zeros_like(z)"),
+    ("4.1", "torch.linalg.svdvals(a @ b.T).sum()", "torch.linalg.eigvals(a.T @ a @ b.T @ b).sqrt().real.sum()"),
 ]
 
 
@@ -93,19 +101,21 @@ def test_a_typical_mistake_is_caught(number, right, wrong, monkeypatch):
         check(number)
 
 
+@pytest.mark.parametrize(("number", "ours", "theirs"), ALSO_RIGHT)
+def test_another_right_answer_passes(number, ours, theirs, monkeypatch):
+    rewrite(number, lambda source: source.replace(ours, theirs), monkeypatch)
+    check(number)
+
+
 def test_a_copy_fails_every_exercise_with_a_hint_and_holds_no_answer(tmp_path):
     course.main(["copy"])
     everything = b"".join(contents(tmp_path / "copy").values()).decode(errors="ignore")
-    for exercise in EXERCISES.values():
+    leaked = set()
+    for number, exercise in EXERCISES.items():
         source = (ROOT / exercise.file).read_text()
-        for node in ast.parse(source).body:
-            if getattr(node, "name", "") in exercise.functions.split():
-                lines = [
-                    line
-                    for part in node.body[1:][-2:] or node.body
-                    for line in ast.get_source_segment(source, part).splitlines()
-                ]
-                assert max(lines, key=len).strip() not in everything
+        answer = Counter(source.splitlines()) - Counter(course.blank(source, number).splitlines())
+        leaked |= {line.strip() for line in answer if len(line.strip()) > 30 and line.strip() in everything}
+    assert leaked == set()
     code, marks, output = mark(tmp_path / "copy")
     assert (code, set(marks)) == (1, set(EXERCISES)) and "passed" not in marks.values()
     assert all(exercise.hint in output for exercise in EXERCISES.values())

@@ -14,6 +14,7 @@ import pytest
 import torch
 from conftest import ROOT, TINY, contents, fit, save_png
 
+import cli
 import data
 import devices
 import flows
@@ -42,6 +43,11 @@ def test_the_next_command_survives_a_shell(folder, monkeypatch, capsys):
     fit("--data", folder, "--vae", "none", "--steps", 1, "--out", "my $run's")
     words = shlex.split(capsys.readouterr().out.split("Next:")[1])
     assert words == ["python", "code/sample.py", "my $run's", "--out", "my $run's/test"]
+
+
+def test_a_script_in_a_package_names_the_top_levels(monkeypatch):
+    monkeypatch.setattr(sys, "argv", [str(ROOT / "baselines/ddib.py")])
+    assert shlex.split(cli.command("metrics", "out")) == ["python", str(ROOT / "metrics.py"), "out"]
 
 
 @pytest.mark.skipif(devices.pick().type == "cpu", reason="needs CUDA or MPS")

@@ -26,9 +26,10 @@ def test_a_table_shows_the_columns_that_it_has_and_the_range_over_seeds():
 def test_the_steps_fill_the_time_and_the_autoencoder_takes_a_quarter(monkeypatch):
     paces = {"autoencoder": 0.5, "flow": 0.1, "baseline": 0.25}
     monkeypatch.setattr(budget, "pace", lambda script, options, label: paces[label])
-    methods = compare.methods(paired=False)
-    assert compare.plan(methods["ddib"], {"data": "x"}, 120, {}) == {"vae_steps": 60, "steps": 900}
-    assert compare.plan(methods["unsb"], {"data": "x"}, 120, {}) == {"steps": 480}
+    methods, shared = compare.methods(paired=False), compare.plan_autoencoder({"data": "x"}, 120)
+    assert compare.plan_autoencoder({"data": "x", "paired": True}, 120) == {}
+    assert compare.plan(methods["ddib"], {"data": "x"}, 120, shared) == {"vae_steps": 60, "steps": 900}
+    assert compare.plan(methods["unsb"], {"data": "x"}, 120, shared) == {"steps": 480}
     assert compare.plan(methods["default"], {"data": "x", "paired": True}, 120, {}) == {"steps": 1200}
 
 
@@ -68,7 +69,7 @@ def test_each_ablation_changes_one_thing_and_none_is_trained_twice(folder, tmp_p
     options = [runs.load_checkpoint(path.parent)["options"] for path in tmp_path.glob("out/*/checkpoint.pt")]
     changes = sorted(sum(own[name] != value for name, value in ablation.RECIPE.items()) for own in options)
     assert changes == [0] * 3 + [1] * 9 + [3] * 3
-    assert len(json.loads((tmp_path / "out/results.json").read_text())["figure"]["solver steps"]) == 4
+    assert len(json.loads((tmp_path / "out/ablation-test.json").read_text())["figure"]["solver steps"]) == 4
 
 
 def test_few_steps_has_a_row_for_each_solver_that_fits(run, tmp_path, quick_features, monkeypatch, capsys):

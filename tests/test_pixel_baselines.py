@@ -78,9 +78,9 @@ def test_images_too_small_for_the_patchgan_are_refused(folder):
 @pytest.mark.parametrize(
     ("flags", "width", "steps", "coupling"),
     [
-        ({"data": "folder"}, 16, 2000, "independent"),
+        ({"data": "folder"}, 8, 3000, "independent"),
         ({"data": "folder", "size": 128, "steps": 9}, 64, 9, "independent"),
-        ({"data": "yosemite", "size": 32}, 16, 2000, "independent"),
+        ({"data": "yosemite", "size": 32}, 8, 3000, "independent"),
         ({"data": "spacenet8"}, 64, 200_000, "paired"),
     ],
 )
