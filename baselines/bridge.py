@@ -28,7 +28,7 @@ from unet import UNet, architecture
 
 STEPS = 50
 PAPER = {"width": 128, "batch": 32, "lr": 2e-4, "steps": 200_000, "gamma_scale": 0.1}  # the width and noise are ours
-LAPTOP = {"width": 16, "batch": 8, "lr": 2e-3, "steps": 3000, "gamma_scale": 0.1}
+LAPTOP = {"width": 16, "batch": 8, "lr": 2e-3, "steps": 3000, "gamma_scale": 0.02}
 
 
 def towards(x: Tensor, x1: Tensor, t: float, s: float, sigma: float, noise: Noise) -> Tensor:
@@ -63,7 +63,9 @@ def train(run: Run, channels: int, width: int) -> Move:
 
 def main(argv: Sequence[str]) -> None:
     parser = pixels.parser(__doc__)
-    parser.add_argument("--gamma-scale", type=config.AMOUNT, help="sigma / sqrt(2) (default: 0.1)")
+    parser.add_argument(
+        "--gamma-scale", type=config.AMOUNT, help="sigma / sqrt(2) (default: 0.02 at laptop size, else 0.1)"
+    )
     pixels.main(parser.parse_args(argv), "bridge", train, paper=PAPER, laptop=LAPTOP, nfe=STEPS)
 
 

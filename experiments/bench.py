@@ -111,9 +111,10 @@ def torchcfm_step(config: Config, sides: train.Sides, our_operations: int) -> Jo
     ours = unet.architecture(shape[0], shape[-1], config.width)
     levels, width = len(ours["widths"]), ours["widths"][0]
     shapes = [
-        (w, [min(level + 1, most) for level in range(levels)], ours["blocks"], attention)
-        for w in range(32, width + 33, 32)
-        for most in (1, 2, 3, 4)
+        (w, [min(level + 1, most) for level in range(levels)], blocks, attention)
+        for w in range(max(32, width // 32 * 32 - 32), width + 33, 32)
+        for most in range(1, min(levels, 4) + 1)
+        for blocks in (1, 2, 3)
         for attention in (0, ours["attention"])
     ]
 

@@ -52,7 +52,7 @@ def main(argv: Sequence[str]) -> None:
     flow, split = flows.load_flow(args.run, checkpoint), held_out.load(args.run, args.split)
     tries = [(name, nfe // Sampler(name, 1).nfe) for nfe in args.nfe for name in solvers.ODE_SOLVERS]
     samplers = {
-        f"{name}, {steps} steps": Sampler(name, steps, kappa=checkpoint["options"]["kappa"])
+        f"{name}, {steps} step{'s' * (steps > 1)}": Sampler(name, steps, kappa=checkpoint["options"]["kappa"])
         for name, steps in [*tries, ("heun", 50)]
         if steps
     }
