@@ -1,0 +1,35 @@
+"""Run folders that earlier versions wrote must open in every later one. Never write them again: migrate."""
+
+import shutil
+
+import numpy as np
+import pytest
+from conftest import ROOT
+
+import runs
+import sample
+import train
+from data import read_image
+
+STORED = ROOT / "tests" / "stored-runs"
+FLAGS = ["--size", "8", "--two-stage", "--width", "8", "--vae-width", "4", "--vae-steps", "20", "--batch", "4"]
+
+
+@pytest.fixture(params=range(1, runs.FORMAT + 1))
+def stored(request, tmp_path):
+    """Holds data/, the run/ that `FLAGS` and 60 steps made of it, and that run's generated/ test images."""
+    return shutil.copytree(STORED / f"format-{request.param}", tmp_path / "stored")
+
+
+def test_it_samples_as_it_did(stored):
+    sample.main([str(stored / "run"), "--out", "out", "--solver", "heun", "--steps", "4"])
+    for name in ("0.png", "1.png"):
+        then, now = read_image(stored / "generated" / name), read_image(f"out/generated/{name}")
+        assert np.abs(then.astype(int) - now).max() <= 2
+
+
+def test_it_trains_on(stored):
+    before = runs.load_checkpoint(stored / "run")["losses"]
+    train.main(["--data", str(stored / "data"), "--out", str(stored / "run"), *FLAGS, "--steps", "62"])
+    after = runs.load_checkpoint(stored / "run")["losses"]
+    assert len(after) == 62 and after[:60].equal(before)
