@@ -53,7 +53,9 @@ def methods(paired: bool) -> dict[str, Method]:
         "standard-flow": Method("train", STANDARD | apart, heun),
         "ot-flow": Method("train", STANDARD | {"coupling": "ot"}, heun),
         "injections-recipe": Method("train", RECIPE | WEAK_DECAY, heun),
-        **{name: Method(f"baselines.{name}", {}) for name in ("ddib", "sdedit", "bridge")},
+        "ddib": Method("baselines.ddib", {}),
+        "sdedit": Method("baselines.sdedit", {"t0": 0.95}),  # a briefly trained generator cannot remove more noise
+        "bridge": Method("baselines.bridge", {}),
         **{name: Method(f"baselines.{name}", apart) for name in ("cyclegan", "stegogan", "unsb")},
     }
     for_pairs = {
@@ -98,7 +100,8 @@ def draw(path: Path, folders: dict[str, Path]) -> None:
     first = next(iter(folders.values()))
     rows = {"source": first / "source"} | {name: folder / "generated" for name, folder in folders.items()}
     sets = {name: survey.as_they_are(folder) for name, folder in (rows | {"target": first / "target"}).items()}
-    figure = Figure(figsize=(9, 0.92 * len(sets)), layout="constrained")
+    figure = Figure(figsize=(9, 0.95 * len(sets)))
+    figure.subplots_adjust(0.17, 0.005, 0.995, 0.995, hspace=0.05)
     for ax, (name, images) in zip(figure.subplots(len(sets)), sets.items(), strict=True):
         black_white = sets["source" if name == "source" else "target"].black_white
         ax.imshow(np.concatenate(pictures.to_rgb(images.first(pictures.COLUMNS).pixels(), black_white), axis=1))
