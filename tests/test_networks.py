@@ -34,7 +34,7 @@ def test_unet_depends_on_time_and_keeps_the_batch_apart():
 def test_the_autoencoder_pads_and_loses_no_border(side, latent_side):
     vae = Autoencoder(**train_vae.architecture(2, side, 6))
     mean = vae.encode(torch.randn(1, 2, side, side))
-    assert mean.shape == (1, 12, latent_side, latent_side)
+    assert mean.shape == (1, 21, latent_side, latent_side)
     assert vae.decode(mean).shape == (1, 2, 4 * latent_side, 4 * latent_side)
 
 
@@ -44,7 +44,7 @@ def test_the_untrained_autoencoder_is_the_best_linear_code_for_what_the_thumbnai
     train_vae.start_linear(vae, x)
     missed = x - enlarge(torch.nn.functional.avg_pool2d(x, 4))
     blocks = missed.reshape(64, 3, 4, 4, 4, 4).permute(0, 2, 4, 1, 3, 5).reshape(-1, 48)
-    least = torch.linalg.svdvals(blocks)[13:].square().sum()  # Eckart and Young
+    least = torch.linalg.svdvals(blocks)[29:].square().sum()  # Eckart and Young
     torch.testing.assert_close((vae.decode(vae.encode(x)) - x).square().sum(), least, rtol=1e-3, atol=0)
 
 
