@@ -6,8 +6,9 @@ ties an output to its input. With `--coupling paired` a batch holds true pairs, 
     python -m baselines.cyclegan --data DATA --out DIR
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from torch import Tensor, nn
 from torch.nn.functional import l1_loss
 
 import cli
@@ -19,19 +20,31 @@ from start import Run
 
 CYCLE, IDENTITY = 10, 5
 
+Objective = Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]  # (a, b) -> (loss, fake a, fake b)
+
+
+def fit(run: Run, objective: Objective, G: nn.Module, F: nn.Module, D_a: PatchGAN, D_b: PatchGAN) -> None:
+    """The generators descend on the objective, and then the discriminators learn from their fakes."""
+    generators, discriminators, pool_a, pool_b = adam(G, F), adam(D_a, D_b), Pool(), Pool()
+    helpers = {"generators": generators, "discriminators": discriminators, "pool_a": pool_a, "pool_b": pool_b}
+    for a, b, lr in pixels.steps(run, G=G, F=F, D_a=D_a, D_b=D_b, **helpers):
+        loss, fake_a, fake_b = objective(a, b)
+        minimise(generators, loss, lr)
+        minimise(discriminators, telling(D_b(b), D_b(pool_b(fake_b))) + telling(D_a(a), D_a(pool_a(fake_a))), lr)
+
 
 def train(run: Run, channels: int, width: int) -> Move:
     G, F = Generator(channels, width), Generator(channels, width)
     D_a, D_b = PatchGAN(channels, width), PatchGAN(channels, width)
-    generators, discriminators, pool_a, pool_b = adam(G, F), adam(D_a, D_b), Pool(), Pool()
-    helpers = {"generators": generators, "discriminators": discriminators, "pool_a": pool_a, "pool_b": pool_b}
-    for a, b, lr in pixels.steps(run, G=G, F=F, D_a=D_a, D_b=D_b, **helpers):
+
+    def objective(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         fake_b, fake_a = G(a), F(b)
         loss = fooling(D_b(fake_b)) + fooling(D_a(fake_a))
         loss += CYCLE * (l1_loss(F(fake_b), a) + l1_loss(G(fake_a), b))
         loss += IDENTITY * (l1_loss(G(b), b) + l1_loss(F(a), a))
-        minimise(generators, loss, lr)
-        minimise(discriminators, telling(D_b(b), D_b(pool_b(fake_b))) + telling(D_a(a), D_a(pool_a(fake_a))), lr)
+        return loss, fake_a, fake_b
+
+    fit(run, objective, G, F, D_a, D_b)
     return lambda a, *_: G(a)
 
 

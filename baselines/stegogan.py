@@ -15,8 +15,8 @@ from torch.nn.functional import interpolate, l1_loss
 
 import cli
 from baselines import pixels
-from baselines.adversarial import Pool, adam, fooling, minimise, telling
-from baselines.cyclegan import CYCLE, IDENTITY
+from baselines.adversarial import fooling
+from baselines.cyclegan import CYCLE, IDENTITY, fit
 from baselines.networks import Generator, PatchGAN, Residual, mirrored
 from flows import Move
 from start import Run
@@ -64,9 +64,8 @@ def outside(where: Tensor, x: Tensor, y: Tensor) -> Tensor:
 def train(run: Run, channels: int, width: int) -> Move:
     G, F = Revealing(channels, width), Hiding(channels, width)
     D_a, D_b = PatchGAN(channels, width), PatchGAN(channels, width)
-    generators, discriminators, pool_a, pool_b = adam(G, F), adam(D_a, D_b), Pool(), Pool()
-    helpers = {"generators": generators, "discriminators": discriminators, "pool_a": pool_a, "pool_b": pool_b}
-    for a, b, lr in pixels.steps(run, G=G, F=F, D_a=D_a, D_b=D_b, **helpers):
+
+    def objective(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         fake_a, hidden, where_b = F(b)
         b_again = G(fake_a + JITTER * torch.randn_like(b), hidden)
         fake_b = G(a, hidden.detach())
@@ -77,8 +76,9 @@ def train(run: Run, channels: int, width: int) -> Move:
         loss += IDENTITY * (l1_loss(G(b), b) + l1_loss(F(a)[0], a))
         loss += SPARSITY * ((where_b + 1e-10).sqrt().mean() + (where_fake + 1e-10).sqrt().mean())
         loss += CONSISTENCY * (outside(where_b, G(fake_a), b) + outside(where_fake, G(a), fake_b))
-        minimise(generators, loss, lr)
-        minimise(discriminators, telling(D_b(b), D_b(pool_b(fake_b))) + telling(D_a(a), D_a(pool_a(fake_a))), lr)
+        return loss, fake_a, fake_b
+
+    fit(run, objective, G, F, D_a, D_b)
     return lambda a, *_: G(a)
 
 

@@ -16,17 +16,7 @@ from course.exercises import EXERCISES, PAGES
 
 ROOT = Path(__file__).parent.parent
 # Not tests/, whose derivations would give answers away, and no history or compiled code.
-COPIED = [
-    "*.py",
-    "*.md",
-    "LICENSE",
-    "CITATION.cff",
-    "pyproject.toml",
-    ".gitignore",
-    "docs/*",
-    "course/*.md",
-    "course/*.ini",
-]
+COPIED = ["*.py", "*.md", "LICENSE", "pyproject.toml", ".gitignore", "docs/*", "course/*.md", "course/*.ini"]
 PACKAGES = ["files", "tasks", "floweo", "baselines", "experiments", "course"]
 WELCOME = "> **This is a student's copy**, with functions left to write. Begin at [the course](course/README.md).\n\n"
 

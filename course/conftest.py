@@ -14,6 +14,14 @@ def seeded() -> None:
     torch.manual_seed(0)
 
 
+def verdict(number: str, report: pytest.TestReport) -> str:
+    if report.passed:
+        return "passed"
+    if blank := re.search(r"NotImplementedError: exercise (\d\.\d)", report.longreprtext):
+        return "to do" if blank[1] == number else f"needs {blank[1]}"
+    return "FAILED"
+
+
 def pytest_terminal_summary(terminalreporter: Any) -> None:
     marks = {}
     for report in (report for outcome in ("passed", "failed") for report in terminalreporter.stats.get(outcome, [])):
@@ -24,17 +32,9 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
     terminalreporter.section("marks")
     for number, report in sorted(marks.items()):
         exercise = EXERCISES[number]
-        blank = re.search(r"NotImplementedError: exercise (\d\.\d)", report.longreprtext)
-        verdict = (
-            "passed"
-            if report.passed
-            else "FAILED"
-            if not blank
-            else "to do"
-            if blank[1] == number
-            else f"needs {blank[1]}"
+        terminalreporter.line(
+            f"{number}  {verdict(number, report):10}{exercise.file}: {exercise.functions.replace(' ', ', ')}"
         )
-        terminalreporter.line(f"{number}  {verdict:10}{exercise.file}: {exercise.functions.replace(' ', ', ')}")
         if not report.passed:
             terminalreporter.line(f"     hint: {exercise.hint}")
     terminalreporter.line(f"{sum(report.passed for report in marks.values())} of {len(marks)} exercises passed")

@@ -31,7 +31,7 @@ from config import Config, number
 from experiments import budget, common
 from experiments.ablation import RECIPE, STANDARD, WEAK_DECAY
 from files import held_out, scored, storage, survey
-from files.outputs import ADAPT_PICTURE, read_record
+from files.outputs import read_record
 from floweo import adapt
 from scores import fid, kid
 
@@ -90,11 +90,6 @@ def real_targets(config: Config, split: str, inception: str) -> dict[str, float]
     return {"fid": fid(real, target), "kid": kid(real, target)}
 
 
-def downstream(folder: Path, run: Path, split: str) -> dict[str, Any]:
-    test = adapt.prepare(run, runs.load_checkpoint(run)["options"], split)
-    return adapt.compare(test, adapt.read_outputs(folder, test).batches(), folder / ADAPT_PICTURE)
-
-
 def draw(path: Path, folders: dict[str, Path]) -> None:
     """The same sources through every method."""
     first = next(iter(folders.values()))
@@ -114,9 +109,10 @@ def save(out: Path, results: dict[str, Any]) -> None:
     storage.write(out / RESULTS, json.dumps(results, indent=1).encode())
 
 
-def run_method(name: str, flags: dict[str, Any], settings: dict[str, Any], out: Path, results: dict[str, Any]) -> None:
+def run_method(name: str, flags: dict[str, Any], out: Path, results: dict[str, Any]) -> None:
     """Add its row to the results. Its steps are saved first, so that a second call resumes the same training."""
-    method, plans, seconds = methods(settings["paired"])[name], results["plans"], 60 * settings["minutes"]
+    settings, plans = results["settings"], results["plans"]
+    method, seconds = methods(settings["paired"])[name], 60 * settings["minutes"]
     trainer = "ddib" if name == "sdedit" else name  # the two share a generator
     if "autoencoder" not in plans:
         plans["autoencoder"] = plan_autoencoder(flags, seconds)
@@ -133,7 +129,8 @@ def run_method(name: str, flags: dict[str, Any], settings: dict[str, Any], out: 
         row["memory"] = costs["memory"]
         row["seconds"] = costs["pace"] * options["steps"] + ("vae_steps" in options) * AUTOENCODER_SHARE * seconds
     if settings["masks"]:
-        row["downstream"] = downstream(out / name, run, split)
+        test = adapt.prepare(run, runs.load_checkpoint(run)["options"], split)
+        row["downstream"] = adapt.compare_folder(test, out / name)
     results["rows"][name] = row
     save(out, results)
 
@@ -173,7 +170,7 @@ def main(argv: Sequence[str]) -> None:
         floor = real_targets(config, settings["split"], settings["inception"])
         for name in chosen or methods(config.paired):
             if name not in results["rows"]:
-                run_method(name, flags, settings, out, results)
+                run_method(name, flags, out, results)
     rows = {name: results["rows"][name] for name in methods(config.paired) if name in results["rows"]}
     draw(out / "compare.png", {name: out / name for name in rows})
     print(f"{table(rows, floor)}\nPicture: {out / 'compare.png'}")

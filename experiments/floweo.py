@@ -30,7 +30,6 @@ import train
 from cli import UserError, note
 from experiments import common
 from files import held_out, storage
-from files.outputs import ADAPT_PICTURE
 from floweo import adapt, report
 from tasks.tiles import TUNED_DECODER
 
@@ -39,8 +38,7 @@ SHOWN = ["miou", "macc", "ap_macro", "f1_macro", "fid", "lpips"]
 
 def measure(run: Path, test: adapt.Test, split: str, inception: str, steps: int, kappa: int) -> dict[str, Any]:
     out = common.sampled(run, split, solver="euler", steps=steps, kappa=kappa)
-    downstream = adapt.compare(test, adapt.read_outputs(out, test).batches(), out / ADAPT_PICTURE)
-    return downstream | common.scores_of(out, inception)
+    return adapt.compare_folder(test, out) | common.scores_of(out, inception)
 
 
 def row(scores: dict[str, Any], case: str = "adapted") -> dict[str, float]:

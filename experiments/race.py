@@ -43,9 +43,11 @@ def train_rival(config: Config, seconds: float, out: Path, split: str) -> dict[s
         torch.manual_seed(config.seed)
         model = rival.make_unet(sides[0].x.shape[2:], width=32, multiples=(1, 2, 2), blocks=1, attention=0)
         (step, ema), laps = rival.make_step(model, sides, BATCH, LR, ot=True), stopwatch.laps["torchcfm"]
-        while sum(laps) < seconds:
+        spent = 0.0
+        while spent < seconds:
             with stopwatch.lap("torchcfm"):
                 step()
+            spent += laps[-1]
 
         @torch.no_grad()
         def move(x0: Tensor, *_: object) -> Tensor:
@@ -55,7 +57,7 @@ def train_rival(config: Config, seconds: float, out: Path, split: str) -> dict[s
         generated = flows.carry(run.codec, held["source"], held["target"].dtype, move, config.seed)
         record = {"method": "torchcfm", "nfe": 2 * HEUN_STEPS, "split": split}
         outputs.write_all(out, run.folder, record, [held["source"]], generated, held)
-    return {"steps": len(laps), "seconds": sum(laps)}
+    return {"steps": len(laps), "seconds": spent}
 
 
 def train_ours(config: Config, out: Path) -> dict[str, Any]:

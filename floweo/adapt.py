@@ -136,6 +136,11 @@ def compare(test: Test, adapted: Iterable[Images], picture: Path) -> dict[str, A
     return scores
 
 
+def compare_folder(test: Test, folder: Path) -> dict[str, Any]:
+    """The same for an output folder, which gets the picture."""
+    return compare(test, read_outputs(folder, test).batches(), folder / ADAPT_PICTURE)
+
+
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = cli.Parser(__doc__)
     parser.add_argument("run", type=Path, metavar="RUN|DIR")
