@@ -106,7 +106,7 @@ class Config:
 def parser(description: str | None, tasks: Sequence[str], without: Container[str] = ()) -> Parser:
     """It returns only the options that were typed, so that a preset can fill in the rest."""
     flags = Parser(description)
-    length = flags.add_mutually_exclusive_group()
+    length = flags if "steps" in without else flags.add_mutually_exclusive_group()  # an empty group breaks --help
     for f in (f for f in fields(Config) if f.metadata and f.name not in without):
         flag = dict(f.metadata)
         flag["help"] = flag["help"].format(tasks=", ".join(tasks)) + (

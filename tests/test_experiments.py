@@ -98,3 +98,10 @@ def test_the_race_reports_both_sides(folder, quick_features, capsys):
     assert re.search(r"\| TorchCFM .*\n\| stochflow, 2 steps \| 2 \|", capsys.readouterr().out)
     with pytest.raises(UserError, match="timed too short"):
         race.main(flags)
+
+
+@pytest.mark.parametrize("script", [ablation, bench, compare, few_steps, race])
+def test_help_is_printed(script, capsys):
+    with pytest.raises(SystemExit):
+        script.main(["--help"])
+    assert "usage:" in capsys.readouterr().out
