@@ -1,6 +1,7 @@
 """Which autoencoder does --vae mean? Load it, or train it once for a dataset and keep it for later runs.
 
-train           ours: a small relative of kl-f4, trained on the run's images
+train           ours: a small relative of kl-f4, trained on the run's images. It keeps nearly all their detail.
+compact         the same with a latent about as small as kl-f4's. Its decoder makes up the finest texture.
 kl-f4, taesd3   the published weights, as they are or fine-tuned for --vae-steps
 kl-f4-scratch   kl-f4's layers and loss, trained from nothing
 FILE            the autoencoder.pt of a run, or a copy of either published file
@@ -26,7 +27,8 @@ from scales import Scale, normalise
 from tiny_vae import TinyAutoencoder
 from vae import Autoencoder
 
-NAMES = ("train", "none", "kl-f4", "kl-f4-scratch", "taesd3")
+OURS = ("train", "compact")
+NAMES = (*OURS, "none", "kl-f4", "kl-f4-scratch", "taesd3")
 
 Saved = dict[str, Any]  # {"kind": ..., "architecture": the class's arguments, "weights": its state}
 
@@ -35,20 +37,20 @@ Saved = dict[str, Any]  # {"kind": ..., "architecture": the class's arguments, "
 class Start:
     """What --vae names, before any training."""
 
-    kind: str  # "train", "kl-f4" or "taesd3"
+    kind: str  # one of OURS, "kl-f4" or "taesd3"
     state: weights.State | None = None  # a published file's tensors
     finished: Saved | None = None  # a run's autoencoder, which is used as it is
 
     @property
     def published(self) -> bool:
         """Then it takes three channels in [-1, 1]."""
-        return self.kind != "train"
+        return self.kind not in OURS
 
 
 def find(vae: str) -> Start | None:
     if vae == "none":
         return None
-    if vae in ("train", "kl-f4-scratch"):
+    if vae in (*OURS, "kl-f4-scratch"):
         return Start(vae.removesuffix("-scratch"))
     path = weights.fetch(vae, "give the file's path to --vae") if vae in NAMES else Path(vae)
     if not path.is_file():
@@ -89,8 +91,8 @@ def fit(start: Start, draw: train_vae.Draw, shape: dict[str, Any], config: Confi
         load_published(vae, state)
     if isinstance(vae, TinyAutoencoder):
         train_published.fit_tiny_decoder(vae, draw, steps, config.save_every, unfinished)
-    elif start.kind == "train":
-        train_vae.fit(vae, draw, steps, config.save_every, unfinished)
+    elif start.kind in OURS:
+        train_vae.fit(vae, start.kind, draw, steps, config.save_every, unfinished)
     elif steps:  # the published checkpoint brings its own LPIPS and critic
         lpips, critic = load_published(LPIPS(), weights.as_lpips(state) or weights.lpips()), None
         if "loss.discriminator.main.0.weight" in state:
@@ -122,8 +124,8 @@ def obtain(start: Start, config: Config, train: Split, scales: dict[str, Scale])
     channels, size = channels_for(start, train), train["target"].shape[-1]
     if start.kind == "kl-f4" and config.vae_steps and size < train_published.SMALLEST:
         raise UserError(f"training kl-f4 needs a --size of {train_published.SMALLEST} or more. Use --vae-steps 0.")
-    if start.kind == "train":
-        shape = train_vae.architecture(channels, size, config.vae_width)
+    if start.kind in OURS:
+        shape = train_vae.architecture(start.kind, channels, size, config.vae_width)
     else:
         shape = {"width": config.vae_width} if config.vae_width and not start.state else {}
 

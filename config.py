@@ -40,7 +40,7 @@ def option(default: Any, help: str, **flag: Any) -> Any:
 COUNT, AMOUNT, FRACTION = number(int, 1), number(float, 0), number(float, 0, 1)
 
 # The default --vae-steps for each --vae.
-VAE_STEPS = {"train": 600, "kl-f4-scratch": 100_000, "kl-f4": 0, "taesd3": 0}
+VAE_STEPS = {"train": 600, "compact": 600, "kl-f4-scratch": 100_000, "kl-f4": 0, "taesd3": 0}
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Config:
         0.0, "injection 1: share of the steps that start from noise; 0.2 if no number follows",
         type=FRACTION, nargs="?", const=0.2, metavar="FRACTION",
     )  # fmt: skip
-    source_noise: float = option(0.1, "injection 2: noise on the source; 1 in the paper", type=AMOUNT)
+    source_noise: float = option(0.02, "injection 2: noise on the source; 1 in the paper", type=AMOUNT)
     gamma: str = option("sin2", "injection 3: shape of the interpolant noise", choices=list(GAMMAS))
     gamma_scale: float = option(0.1, "injection 3: its scale a; 1 in the paper", type=AMOUNT)
     times: str = option(
@@ -74,9 +74,9 @@ class Config:
     )
     coupling: str = option("ot", "which source meets which target", choices=["independent", "grouped", "paired", "ot"])
 
-    vae: str = option("train", "the autoencoder: train, none (pixels), kl-f4, kl-f4-scratch, taesd3 or a file")
+    vae: str = option("train", "the autoencoder: train, compact, none (pixels), kl-f4, kl-f4-scratch, taesd3 or a file")
     vae_steps: int = option(
-        0, "its training steps (default: 600 for `train`, and none for published weights)", type=number(int, 0)
+        0, "its training steps (default: 600 for ours, and none for published weights)", type=number(int, 0)
     )
     vae_width: int | None = option(None, "its channels at full resolution (default: by size)", type=number(int, 4))
 

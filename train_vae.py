@@ -4,7 +4,8 @@
 
 Where the latent cannot hold all the fine detail, the first term alone blurs it, and a flow can be no sharper than
 its decoder. So a critic learns to tell real detail from reconstructed detail, and the autoencoder learns to fool
-it. Its weight is small: after a short training, a strong critic adds more false texture than it removes blur.
+it. `--vae train` loses little detail, and a strong critic would add more false texture than it removes blur.
+`--vae compact` loses much, and needs a strong one.
 
 `python -m experiments.references RUN` gives the autoencoder's own FID.
 """
@@ -24,18 +25,18 @@ from vae import Autoencoder
 
 BATCH, LR, CRITIC_LR, BETAS = 16, 2e-3, 1e-3, (0.5, 0.9)
 KL_WEIGHT = 1e-4  # against the reconstruction error, both summed over an image
-ADVERSARIAL_WEIGHT = 0.02  # times the current reconstruction error, so that it fades as that does
+ADVERSARIAL_WEIGHT = {"train": 0.02, "compact": 0.5}  # times the reconstruction error, so that it fades as that does
 ADVERSARIAL_START = 0.3  # share of the steps before the critic joins
 SEED = 0  # not --seed: runs with different seeds share one autoencoder
 
 Draw = Callable[[int], Tensor]  # count -> that many normalised training images, on the device
 
 
-def architecture(channels: int, size: int, width: int | None) -> dict[str, Any]:
-    """Narrow, so that it trains in minutes. It keeps fine detail by having more latent channels than kl-f4's 3."""
+def architecture(kind: str, channels: int, size: int, width: int | None) -> dict[str, Any]:
+    """Narrow, so that it trains in minutes. The latent of an RGB image has 32 channels, or 4 if it is compact."""
     width = width or (8 if size <= 64 else 32 if size <= 128 else 64)
-    # About two thirds of a block's 16 numbers a channel, so 32 for RGB: with 16, sharp edges come out soft.
-    latent = channels + min(10 * channels - 1, 29)
+    # Beside the thumbnail, about two thirds of a block's 16 numbers a channel: with fewer, sharp edges come out soft.
+    latent = channels + (1 if kind == "compact" else min(10 * channels - 1, 29))
     return {"channels": channels, "width": width, "latent": latent, "blocks": 1, "shortcut": True}
 
 
@@ -81,7 +82,7 @@ def reconstruct(vae: Autoencoder, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return copy[..., : x.shape[2], : x.shape[3]], mean, logvar
 
 
-def fit(vae: Autoencoder, draw: Draw, steps: int, save_every: int, state: Path) -> None:
+def fit(vae: Autoencoder, kind: str, draw: Draw, steps: int, save_every: int, state: Path) -> None:
     """Train, or go on from the unfinished `state`."""
     examples = draw(256).cpu()
     start_linear(vae, examples)
@@ -103,5 +104,5 @@ def fit(vae: Autoencoder, draw: Draw, steps: int, save_every: int, state: Path) 
         loss = error + KL_WEIGHT * kl_divergence(mean, logvar) / x.numel()
         if step >= ADVERSARIAL_START * steps:
             loop.minimise(critic_optimiser, hinge(realism(x), realism(copy.detach())), CRITIC_LR * loop.warm_up(step))
-            loss = loss - ADVERSARIAL_WEIGHT * error.detach() * realism(copy).mean()
+            loss = loss - ADVERSARIAL_WEIGHT[kind] * error.detach() * realism(copy).mean()
         loop.minimise(optimiser, loss, LR * loop.warm_up(step) * loop.fall(step, steps))

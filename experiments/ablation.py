@@ -1,8 +1,8 @@
 """The first paper's ablations: its Tables 2 and 3, its Figure 5, and a sweep of the source noise.
 
 Every run is the paper's recipe with one change, at equal steps. The two headline rows, standard flow matching and all
-three injections, get three seeds. The weight decay is that of the paper's presets. It takes the flags of train.py, and
-goes on where it stopped.
+three injections, get three seeds. FID does not mind a flow that returns its training images, so `copied` tells of that.
+It takes the flags of train.py, and goes on where it stopped.
 
     python -m experiments.ablation --data DATA --size 32 --max-train 128 --out DIR
 """
@@ -14,6 +14,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+import torch
 from matplotlib.figure import Figure
 
 import cli
@@ -21,17 +22,38 @@ import metrics
 import pictures
 import tasks
 import train
+from data import Images
 from experiments import common
-from files import storage
+from files import storage, survey
 from tasks.published import INJECTIONS
 
 RECIPE = {name: INJECTIONS[name] for name in ("two_stage", "source_noise", "gamma", "gamma_scale", "coupling")}
-WEAK_DECAY = {"weight_decay": INJECTIONS["weight_decay"]}  # ours is strong, and would hide the overfitting
 STANDARD = {"two_stage": 0.0, "source_noise": 0.0, "gamma_scale": 0.0}
 SEEDS = (0, 1, 2)
+COLUMNS = ("fid", "kid", "mse", "matched", "copied")
+MOST = 512  # images of each kind that `copied` looks at
 
 Measure = Callable[..., dict[str, Any]]  # (changes to the recipe, flags of sample.py) -> scores
 Curves = dict[str, dict[str, dict[Any, float]]]  # panel -> curve -> position -> FID
+
+
+def papers_setting(flags: dict[str, Any]) -> dict[str, Any]:
+    """What the injections were made for: a latent of few channels, and a network that is free to overfit.
+
+    A small UNet cannot take unit noise out of our usual 32 channels, and our strong weight decay hides the overfitting.
+    """
+    compact = {"vae": "compact"} if tasks.configure(flags).vae == "train" else {}
+    return compact | {"weight_decay": INJECTIONS["weight_decay"]}
+
+
+def copied(generated: Images, trained: Images, unseen: Images) -> float:
+    """Given equally many training and unseen targets, the share of outputs whose nearest is a training one.
+
+    It is about a half if the flow makes new images, and 1 if it returns those that it was trained on.
+    """
+    count, outputs = min(len(trained), len(unseen), MOST), generated.spread(MOST).pixels().flatten(1)
+    old, new = (torch.cdist(outputs, x.spread(count).pixels().flatten(1)).amin(dim=1) for x in (trained, unseen))
+    return float((old < new).float().mean())
 
 
 def headline(measure: Measure) -> common.Rows:
@@ -39,7 +61,7 @@ def headline(measure: Measure) -> common.Rows:
     rows = {}
     for name, changes in {"standard flow": STANDARD, "all three injections": {}}.items():
         found = [measure(changes | {"seed": seed}) for seed in SEEDS]
-        rows[name] = {key: [scores[key] for scores in found] for key in ("fid", "kid", "mse", "matched")}
+        rows[name] = {key: [scores[key] for scores in found] for key in COLUMNS}
     return {"doing nothing": common.doing_nothing(found[0])} | rows
 
 
@@ -82,16 +104,19 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--headline", action="store_true", help="only the two headline rows")
     flags = vars(parser.parse_args(argv))
     out, split, inception, only = (flags.pop(name) for name in ("out", "split", "inception", "headline"))
+    flags = papers_setting(flags) | flags
+    targets = tasks.load(tasks.configure(flags))["train"]["target"]
     trained: dict[str, Path] = {}
 
     def measure(changes: dict[str, Any], **sampler: object) -> dict[str, Any]:
         options = RECIPE | {"seed": 0} | changes
         name = "-".join(f"{option}_{value}" for option, value in options.items() if option != "coupling")
         if name not in trained:
-            given = WEAK_DECAY | flags | options | {"out": str(out / name)}
-            trained[name] = train.run_all(tasks.configure(given))
+            trained[name] = train.run_all(tasks.configure(flags | options | {"out": str(out / name)}))
         usual = {"solver": "heun", "steps": 50, "kappa": 0, "noise": options["source_noise"]}
-        return common.scores_of(common.sampled(trained[name], split, **usual | sampler), inception)
+        folder = common.sampled(trained[name], split, **usual | sampler)
+        generated, unseen = (survey.as_they_are(folder / kind) for kind in ("generated", "target"))
+        return common.scores_of(folder, inception) | {"copied": copied(generated, targets, unseen)}
 
     with redirect_stdout(sys.stderr):
         metrics.feature_extractor(inception)  # a missing download should not wait for hours of training
@@ -100,7 +125,7 @@ def main(argv: Sequence[str]) -> None:
         panels = {} if only else curves(measure)
     name = f"{'headline' if only else 'ablation'}-{split}.json"
     storage.write(out / name, json.dumps({"table": rows, "figure": panels}, indent=1).encode())
-    print(common.markdown("Recipe", rows, ["fid", "kid", "mse", "matched"]))
+    print(common.markdown("Recipe", rows, COLUMNS))
     if panels:
         draw(out / "ablation.png", panels, rows["standard flow"]["fid"][0])
         print(f"Picture: {out / 'ablation.png'}")

@@ -176,7 +176,7 @@ def main(argv: Sequence[str]) -> None:
         time_sampling(tasks.configure({"data": "spacenet8"}), TinyAutoencoder(), 256, 256)
         time_training(tasks.configure({"data": "mimic"}), (3, 64, 64), best)
     else:
-        time_sampling(Config(), Autoencoder(**train_vae.architecture(3, 32, None)), 64, 32)
+        time_sampling(Config(), Autoencoder(**train_vae.architecture("train", 3, 32, None)), 64, 32)
         time_training(Config(), (32, 8, 8), best)
 
 

@@ -3,7 +3,7 @@
 A short trial finds how many steps of a method fit into --minutes. Where the flows use an autoencoder, its training
 takes a quarter of their time. The same command again goes on where it stopped, or adds the --methods that are missing.
 
-Every flow has the task's network, space and optimiser, and differs as `methods` says. `default` is the README's
+Every flow has the task's network, space and optimiser, but for what `methods` says. `default` is the README's
 command, so it has --two-stage unless there are pairs.
 
     python -m experiments.compare --data DATA --size 32 --minutes 2 --out DIR
@@ -29,7 +29,7 @@ import tasks
 from cli import UserError
 from config import Config, number
 from experiments import budget, common
-from experiments.ablation import RECIPE, STANDARD, WEAK_DECAY
+from experiments.ablation import RECIPE, STANDARD, papers_setting
 from files import held_out, scored, storage, survey
 from files.outputs import read_record
 from floweo import adapt
@@ -46,13 +46,14 @@ class Method(NamedTuple):
     sampler: dict[str, Any] = {}  # noqa: RUF012
 
 
-def methods(paired: bool) -> dict[str, Method]:
+def methods(flags: dict[str, Any]) -> dict[str, Method]:
+    paired = tasks.configure(flags).paired
     heun, apart = {"solver": "heun", "steps": 50, "kappa": 0}, {"coupling": "independent"}
     found = {
         "default": Method("train", {} if paired else {"two_stage": 0.2}),
         "standard-flow": Method("train", STANDARD | apart, heun),
         "ot-flow": Method("train", STANDARD | {"coupling": "ot"}, heun),
-        "injections-recipe": Method("train", RECIPE | WEAK_DECAY, heun),
+        "injections-recipe": Method("train", RECIPE | papers_setting(flags), heun),
         "ddib": Method("baselines.ddib", {}),
         "sdedit": Method("baselines.sdedit", {"t0": 0.95}),  # a briefly trained generator cannot remove more noise
         "bridge": Method("baselines.bridge", {}),
@@ -112,7 +113,7 @@ def save(out: Path, results: dict[str, Any]) -> None:
 def run_method(name: str, flags: dict[str, Any], out: Path, results: dict[str, Any]) -> None:
     """Add its row to the results. Its steps are saved first, so that a second call resumes the same training."""
     settings, plans = results["settings"], results["plans"]
-    method, seconds = methods(settings["paired"])[name], 60 * settings["minutes"]
+    method, seconds = methods(flags)[name], 60 * settings["minutes"]
     trainer = "ddib" if name == "sdedit" else name  # the two share a generator
     if "autoencoder" not in plans:
         plans["autoencoder"] = plan_autoencoder(flags, seconds)
@@ -149,13 +150,14 @@ def table(rows: common.Rows, floor: dict[str, float]) -> str:
 def main(argv: Sequence[str]) -> None:
     parser = common.parser(__doc__, without={field.name for field in fields(Config)} - DATA_OPTIONS)
     parser.add_argument("--minutes", type=number(float, 1e-3), default=3, help="for each method (default: 3)")
-    parser.add_argument("--methods", nargs="+", choices=list(methods(paired=True)), help="default: all that apply")
+    every = list(methods({"data": "", "paired": True}))
+    parser.add_argument("--methods", nargs="+", choices=every, help="default: all that apply")
     flags = vars(parser.parse_args(argv))
     out, chosen = flags.pop("out"), flags.pop("methods")
     settings = {name: flags.pop(name) for name in ("split", "inception", "minutes")}
     config = tasks.configure(flags)
     flags |= {"paired": True} if config.paired else {}
-    if needy := set(chosen or ()) - set(methods(config.paired)):
+    if needy := set(chosen or ()) - set(methods(flags)):
         raise UserError(f"{min(needy)} needs pairs. Add --paired, or leave it out of --methods.")
     dataset = tasks.load(config)
     settings |= {"paired": config.paired, "masks": config.paired and bool(dataset[settings["split"]]["target"].masks)}
@@ -168,10 +170,10 @@ def main(argv: Sequence[str]) -> None:
     out.mkdir(parents=True, exist_ok=True)
     with redirect_stdout(sys.stderr):
         floor = real_targets(config, settings["split"], settings["inception"])
-        for name in chosen or methods(config.paired):
+        for name in chosen or methods(flags):
             if name not in results["rows"]:
                 run_method(name, flags, out, results)
-    rows = {name: results["rows"][name] for name in methods(config.paired) if name in results["rows"]}
+    rows = {name: results["rows"][name] for name in methods(flags) if name in results["rows"]}
     draw(out / "compare.png", {name: out / name for name in rows})
     print(f"{table(rows, floor)}\nPicture: {out / 'compare.png'}")
 

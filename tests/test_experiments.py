@@ -3,12 +3,16 @@ import re
 import shutil
 
 import pytest
-from conftest import TINY, make_folder
+import torch
+from conftest import TINY, make_folder, make_pairs
 
 import config
+import data
 import runs
+import tasks
 from cli import UserError
 from experiments import ablation, bench, budget, common, compare, few_steps, race
+from floweo import adapt, predictor
 
 
 def test_options_survive_being_typed():
@@ -26,7 +30,7 @@ def test_a_table_shows_the_columns_that_it_has_and_the_range_over_seeds():
 def test_the_steps_fill_the_time_and_the_autoencoder_takes_a_quarter(monkeypatch):
     paces = {"autoencoder": 0.5, "flow": 0.1, "baseline": 0.25}
     monkeypatch.setattr(budget, "pace", lambda script, options, label: paces[label])
-    methods, shared = compare.methods(paired=False), compare.plan_autoencoder({"data": "x"}, 120)
+    methods, shared = compare.methods({"data": "x"}), compare.plan_autoencoder({"data": "x"}, 120)
     assert compare.plan_autoencoder({"data": "x", "paired": True}, 120) == {}
     assert compare.plan(methods["ddib"], {"data": "x"}, 120, shared) == {"vae_steps": 60, "steps": 900}
     assert compare.plan(methods["unsb"], {"data": "x"}, 120, shared) == {"steps": 480}
@@ -56,6 +60,35 @@ def test_a_comparison_goes_on_where_it_stopped(tmp_path, quick_features, capsys)
         compare.main([*flags, "--seed", "1"])
     with pytest.raises(UserError, match="needs pairs"):
         compare.main([*flags, "--methods", "pix2pix"])
+
+
+@pytest.mark.slow
+def test_pairs_with_masks_are_compared_by_a_frozen_model(tmp_path, quick_features, monkeypatch, capsys):
+    train_model = predictor.trained
+    monkeypatch.setattr(predictor, "trained", lambda images, legend, _: train_model(images, legend, 60))
+    flags = ["--data", str(make_pairs(tmp_path / "data")), "--paired", "--minutes", "0.05", "--out", "out"]
+    compare.main([*flags, "--methods", "default"])
+    table = capsys.readouterr().out
+    miou = {name: float(value) for name, value in re.findall(r"^\| ([a-z ]+) \| ([\d.]+) ", table, re.M)}
+    assert table.startswith("| Method | mIoU |")
+    assert miou["doing nothing"] < 20 < 90 < miou["real targets"]  # a source is its target's negative
+    adapt.main(["out/default/run", "--outputs", "out/default", "--json"])
+    assert miou["default"] == pytest.approx(json.loads(capsys.readouterr().out)["adapted"]["miou"], abs=0.05)
+
+
+def test_the_papers_setting_replaces_only_our_own_autoencoder():
+    typed = [{"data": "x"}, {"data": "x", "paired": True}, {"data": "mimic"}, {"data": "x", "vae": "none"}]
+    found = [tasks.configure(flags | ablation.papers_setting(flags)).vae for flags in typed]
+    assert found == ["compact", "none", "kl-f4", "none"]
+
+
+def test_copied_tells_training_images_from_new_ones_whatever_the_sets_sizes():
+    def images(x):
+        return data.in_memory(x, [str(i) for i in range(len(x))], "float32")
+
+    trained, unseen, new = torch.randn(1300, 1, 2, 2, generator=torch.Generator().manual_seed(0)).split([200, 600, 500])
+    assert ablation.copied(images(trained + 1e-3), images(trained), images(unseen)) == 1
+    assert ablation.copied(images(new), images(trained), images(unseen)) == pytest.approx(0.5, abs=0.08)
 
 
 @pytest.mark.slow

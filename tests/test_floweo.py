@@ -8,7 +8,7 @@ import pytest
 import seeded
 import tifffile
 import torch
-from conftest import ORACLES, TINY, fit, make_folder, save_png
+from conftest import ORACLES, TINY, fit, make_folder, make_pairs, save_png
 
 import batches
 import data
@@ -24,19 +24,6 @@ from floweo import accuracy, adapt, answers, predictor, scene
 from flows import Flow, Sampler
 from scales import Scale
 from tasks import galaxies, pairs, rivers
-
-
-def make_pairs(root, train=24, test=6, side=8):
-    """The target is the source's negative, which no unpaired method could know. The mask is where it is bright."""
-    rng = np.random.default_rng(0)
-    for split, count in [("train", train), ("test", test)]:
-        for i in range(count):
-            mask = np.kron(rng.integers(0, 2, (side // 2,) * 2), np.ones((2, 2))).astype(np.uint8)
-            image = 200 * mask + rng.integers(0, 55, (side, side), dtype=np.uint8)
-            save_png(root / f"{split}A/x{i}.png", 255 - image)
-            save_png(root / f"{split}B/X{i}.tif", image)
-            save_png(root / f"{split}Masks/x{i}.png", 255 * mask)
-    return root
 
 
 def load(root):

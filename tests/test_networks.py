@@ -32,7 +32,7 @@ def test_unet_depends_on_time_and_keeps_the_batch_apart():
 
 @pytest.mark.parametrize(("side", "latent_side"), [(30, 8), (127, 32), (4, 1)])
 def test_the_autoencoder_pads_and_loses_no_border(side, latent_side):
-    vae = Autoencoder(**train_vae.architecture(2, side, 6))
+    vae = Autoencoder(**train_vae.architecture("train", 2, side, 6))
     mean = vae.encode(torch.randn(1, 2, side, side))
     assert mean.shape == (1, 21, latent_side, latent_side)
     assert vae.decode(mean).shape == (1, 2, 4 * latent_side, 4 * latent_side)
@@ -40,7 +40,7 @@ def test_the_autoencoder_pads_and_loses_no_border(side, latent_side):
 
 def test_the_untrained_autoencoder_is_the_best_linear_code_for_what_the_thumbnail_misses():
     x = torch.randn(64, 3, 16, 16).cumsum(2).cumsum(3)
-    vae = Autoencoder(**train_vae.architecture(3, 16, 4)).requires_grad_(False)
+    vae = Autoencoder(**train_vae.architecture("train", 3, 16, 4)).requires_grad_(False)
     train_vae.start_linear(vae, x)
     missed = x - enlarge(torch.nn.functional.avg_pool2d(x, 4))
     blocks = missed.reshape(64, 3, 4, 4, 4, 4).permute(0, 2, 4, 1, 3, 5).reshape(-1, 48)

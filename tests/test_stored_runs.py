@@ -13,6 +13,7 @@ from data import read_image
 
 STORED = ROOT / "tests" / "stored-runs"
 FLAGS = ["--size", "8", "--two-stage", "--width", "8", "--vae-width", "4", "--vae-steps", "20", "--batch", "4"]
+FLAGS += ["--source-noise", "0.1"]
 
 
 @pytest.fixture(params=range(1, runs.FORMAT + 1))

@@ -88,6 +88,16 @@ def test_latents_are_standardised(run):
     assert x.std() == pytest.approx(1, abs=0.02)
 
 
+def test_the_compact_autoencoder_has_four_channels_and_serves_another_run(folder):
+    usual, compact = fit("--data", folder), fit("--data", folder, "--vae", "compact")
+    again = fit("--data", folder, "--vae", compact / "autoencoder.pt")
+    found = [runs.load_checkpoint(run) for run in (usual, compact, again)]
+    assert [checkpoint["unet"]["channels"] for checkpoint in found] == [32, 4, 4]
+    assert torch.equal(found[1]["losses"], found[2]["losses"])
+    for checkpoint in found[1:]:  # standardised, as for the usual one, and not scaled as for a published one
+        torch.testing.assert_close(checkpoint["codec"]["scales"], found[0]["codec"]["scales"])
+
+
 def test_autoencoder_and_latents_are_shared_until_the_data_changes(folder, tmp_path, monkeypatch):
     trained, original = [], train_vae.fit
     monkeypatch.setattr(train_vae, "fit", lambda *x: trained.append(1) or original(*x))
