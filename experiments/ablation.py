@@ -76,26 +76,32 @@ def curves(measure: Measure) -> Curves:
         return {"": {value: measure({option: value})["fid"] for value in values}}
 
     samplers = {
-        f"{equation}, {'with' if noise else 'no'} source noise": {"solver": solver, "noise": noise}
+        f"{equation}, sampled with ε = {noise:g}": {"solver": solver, "noise": noise}
         for equation, solver in [("ODE", "heun"), ("SDE", "stochastic-heun")]
         for noise in (RECIPE["source_noise"], 0.0)
     }
     return {
         "schedule": sweep("gamma", "sqrt", "quadratic", "sin2"),
         "scale a": sweep("gamma_scale", 0.0, 0.3, 1.0, 2.0),
-        "solver steps": {name: {n: measure({}, steps=n, **s)["fid"] for n in (5, 50)} for name, s in samplers.items()},
+        "solver steps": {
+            name: {n: measure({}, steps=n, **sampler)["fid"] for n in (5, 15, 50)} for name, sampler in samplers.items()
+        },
         "source noise": sweep("source_noise", 0.0, 0.1, 0.3, 1.0),
     }
 
 
-def draw(path: Path, panels: Curves, standard: float) -> None:
-    figure = Figure(figsize=(12, 3.2), layout="constrained")
-    for ax, (title, own) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
-        for name, points in own.items():
-            ax.plot(list(map(str, points)), list(points.values()), "o" if title == "schedule" else "o-", label=name)
-        ax.axhline(standard, color="gray", linestyle=":", label="standard flow")
+def draw(path: Path, panels: Curves, standard: list[float]) -> None:
+    """Each point is one seed. The band is the standard flow's range over its seeds."""
+    figure = Figure(figsize=(12, 3.6), layout="constrained")
+    axes = dict(zip(panels, figure.subplots(1, len(panels), sharey=True), strict=True))
+    for title, ax in axes.items():
+        ax.axhspan(min(standard), max(standard), color="lightgray", label="standard flow")
+        for name, points in panels[title].items():
+            style = "o-" if name else "ko" if title == "schedule" else "ko-"  # colours are for the legend's curves
+            ax.plot(list(map(str, points)), list(points.values()), style, label=name)
         ax.set(xlabel=title, ylabel="FID", xmargin=0.15)
-        ax.legend(frameon=False, fontsize=8)
+        ax.label_outer()
+    figure.legend(*axes["solver steps"].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
     pictures.save(figure, path)
 
 
@@ -127,7 +133,7 @@ def main(argv: Sequence[str]) -> None:
     storage.write(out / name, json.dumps({"table": rows, "figure": panels}, indent=1).encode())
     print(common.markdown("Recipe", rows, COLUMNS))
     if panels:
-        draw(out / "ablation.png", panels, rows["standard flow"]["fid"][0])
+        draw(out / "ablation.png", panels, rows["standard flow"]["fid"])
         print(f"Picture: {out / 'ablation.png'}")
 
 
