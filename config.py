@@ -76,7 +76,7 @@ class Config:
 
     vae: str = option("train", "the autoencoder: train, compact, none (pixels), kl-f4, kl-f4-scratch, taesd3 or a file")
     vae_steps: int = option(
-        0, "its training steps (default: 600 for ours, and none for published weights)", type=number(int, 0)
+        0, "its training steps (default: 600 for train and compact, none for published weights)", type=number(int, 0)
     )
     vae_width: int | None = option(None, "its channels at full resolution (default: by size)", type=number(int, 4))
 

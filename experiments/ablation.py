@@ -40,7 +40,7 @@ Curves = dict[str, dict[str, dict[Any, float]]]  # panel -> curve -> position ->
 def papers_setting(flags: dict[str, Any]) -> dict[str, Any]:
     """What the injections were made for: a latent of few channels, and a network that is free to overfit.
 
-    A small UNet cannot take unit noise out of our usual 32 channels, and our strong weight decay hides the overfitting.
+    A small UNet cannot take unit noise out of our usual 32 channels, and our strong weight decay is not the paper's.
     """
     compact = {"vae": "compact"} if tasks.configure(flags).vae == "train" else {}
     return compact | {"weight_decay": INJECTIONS["weight_decay"]}
@@ -49,7 +49,8 @@ def papers_setting(flags: dict[str, Any]) -> dict[str, Any]:
 def copied(generated: Images, trained: Images, unseen: Images) -> float:
     """Given equally many training and unseen targets, the share of outputs whose nearest is a training one.
 
-    It is about a half if the flow makes new images, and 1 if it returns those that it was trained on.
+    It is about a half if the flow makes new images, and 1 if it returns those that it was trained on. Copies count
+    in full only while there are no more training targets than unseen ones: the rest are not looked at.
     """
     count, outputs = min(len(trained), len(unseen), MOST), generated.spread(MOST).pixels().flatten(1)
     old, new = (torch.cdist(outputs, x.spread(count).pixels().flatten(1)).amin(dim=1) for x in (trained, unseen))

@@ -3,7 +3,7 @@
 A short trial finds how many steps of a method fit into --minutes. Where the flows use an autoencoder, its training
 takes a quarter of their time. The same command again goes on where it stopped, or adds the --methods that are missing.
 
-Every flow has the task's network, space and optimiser, but for what `methods` says. `default` is the README's
+Each flow starts from the task's settings, and `methods` lists what it changes. `default` is the README's
 command, so it has --two-stage unless there are pairs.
 
     python -m experiments.compare --data DATA --size 32 --minutes 2 --out DIR
@@ -161,11 +161,11 @@ def main(argv: Sequence[str]) -> None:
         raise UserError(f"{min(needy)} needs pairs. Add --paired, or leave it out of --methods.")
     dataset = tasks.load(config)
     settings |= {"paired": config.paired, "masks": config.paired and bool(dataset[settings["split"]]["target"].masks)}
-    given = {name: value for name, value in flags.items() if name not in ("data", "root")}  # the data may move
-    settings["data"] = storage.digest(sorted(given.items()), [x.origin() for s in dataset.values() for x in s.values()])
+    recipes = repr((replace(config, data="", root=None), methods(flags)))  # the data may move; a default may be edited
+    settings["data"] = storage.digest(recipes, [x.origin() for split in dataset.values() for x in split.values()])
     results = read_record(out, RESULTS) or {"settings": settings, "plans": {}, "rows": {}}
     if results.get("settings") != settings:
-        raise UserError(f"{out} holds results from other data or flags. Use those, or choose another --out.")
+        raise UserError(f"{out} holds results from other data, flags or defaults. Use those, or choose another --out.")
 
     out.mkdir(parents=True, exist_ok=True)
     with redirect_stdout(sys.stderr):

@@ -38,7 +38,7 @@ def test_the_steps_fill_the_time_and_the_autoencoder_takes_a_quarter(monkeypatch
 
 
 @pytest.mark.slow
-def test_a_comparison_goes_on_where_it_stopped(tmp_path, quick_features, capsys):
+def test_a_comparison_goes_on_where_it_stopped(tmp_path, quick_features, monkeypatch, capsys):
     flags = ["--data", str(make_folder(tmp_path / "data", side=16)), "--minutes", "0.01", "--out", "out"]
     compare.main([*flags, "--methods", "default", "ddib"])
     before = json.loads((tmp_path / "out/results.json").read_text())["rows"]
@@ -56,10 +56,13 @@ def test_a_comparison_goes_on_where_it_stopped(tmp_path, quick_features, capsys)
     assert not (tmp_path / "out/sdedit/run").exists()
     names = re.findall(r"^\| ([a-z ]+) \|", capsys.readouterr().out, re.M)
     assert names == ["doing nothing", "real targets", "default", "ddib", "sdedit", "cyclegan"]
-    with pytest.raises(UserError, match="other data or flags"):
+    with pytest.raises(UserError, match="other data, flags or defaults"):
         compare.main([*flags, "--seed", "1"])
     with pytest.raises(UserError, match="needs pairs"):
         compare.main([*flags, "--methods", "pix2pix"])
+    monkeypatch.setitem(tasks.folder.PRESET, "source_noise", 0.5)
+    with pytest.raises(UserError, match="other data, flags or defaults"):
+        compare.main([*flags, "--methods", "default"])
 
 
 @pytest.mark.slow
