@@ -11,6 +11,7 @@ import json
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -97,9 +98,10 @@ def draw(path: Path, panels: Curves, standard: list[float]) -> None:
     axes = dict(zip(panels, figure.subplots(1, len(panels), sharey=True), strict=True))
     for title, ax in axes.items():
         ax.axhspan(min(standard), max(standard), color="lightgray", label="standard flow")
+        style = "o" if title == "schedule" else "o-"
         for name, points in panels[title].items():
-            style = "o-" if name else "ko" if title == "schedule" else "ko-"  # colours are for the legend's curves
-            ax.plot(list(map(str, points)), list(points.values()), style, label=name)
+            color = None if name else "black"  # colours are for the legend's curves
+            ax.plot(list(map(str, points)), list(points.values()), style, color=color, label=name)
         ax.set(xlabel=title, ylabel="FID", xmargin=0.15)
         ax.label_outer()
     figure.legend(*axes["solver steps"].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
@@ -115,15 +117,18 @@ def main(argv: Sequence[str]) -> None:
     targets = tasks.load(tasks.configure(flags))["train"]["target"]
     trained: dict[str, Path] = {}
 
+    @cache  # the recipe itself is a point of every panel
+    def score(folder: Path) -> dict[str, Any]:
+        generated, unseen = (survey.as_they_are(folder / kind) for kind in ("generated", "target"))
+        return common.scores_of(folder, inception) | {"copied": copied(generated, targets, unseen)}
+
     def measure(changes: dict[str, Any], **sampler: object) -> dict[str, Any]:
         options = RECIPE | {"seed": 0} | changes
         name = "-".join(f"{option}_{value}" for option, value in options.items() if option != "coupling")
         if name not in trained:
             trained[name] = train.run_all(tasks.configure(flags | options | {"out": str(out / name)}))
         usual = {"solver": "heun", "steps": 50, "kappa": 0, "noise": options["source_noise"]}
-        folder = common.sampled(trained[name], split, **usual | sampler)
-        generated, unseen = (survey.as_they_are(folder / kind) for kind in ("generated", "target"))
-        return common.scores_of(folder, inception) | {"copied": copied(generated, targets, unseen)}
+        return score(common.sampled(trained[name], split, **usual | sampler))
 
     with redirect_stdout(sys.stderr):
         metrics.feature_extractor(inception)  # a missing download should not wait for hours of training

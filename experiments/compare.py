@@ -157,11 +157,12 @@ def main(argv: Sequence[str]) -> None:
     settings = {name: flags.pop(name) for name in ("split", "inception", "minutes")}
     config = tasks.configure(flags)
     flags |= {"paired": True} if config.paired else {}
-    if needy := set(chosen or ()) - set(methods(flags)):
+    available = methods(flags)
+    if needy := set(chosen or ()) - set(available):
         raise UserError(f"{min(needy)} needs pairs. Add --paired, or leave it out of --methods.")
     dataset = tasks.load(config)
     settings |= {"paired": config.paired, "masks": config.paired and bool(dataset[settings["split"]]["target"].masks)}
-    recipes = repr((replace(config, data="", root=None), methods(flags)))  # the data may move; a default may be edited
+    recipes = repr((replace(config, data="", root=None), available))  # the data may move; a default may be edited
     settings["data"] = storage.digest(recipes, [x.origin() for split in dataset.values() for x in split.values()])
     results = read_record(out, RESULTS) or {"settings": settings, "plans": {}, "rows": {}}
     if results.get("settings") != settings:
@@ -170,10 +171,10 @@ def main(argv: Sequence[str]) -> None:
     out.mkdir(parents=True, exist_ok=True)
     with redirect_stdout(sys.stderr):
         floor = real_targets(config, settings["split"], settings["inception"])
-        for name in chosen or methods(flags):
+        for name in chosen or available:
             if name not in results["rows"]:
                 run_method(name, flags, out, results)
-    rows = {name: results["rows"][name] for name in methods(flags) if name in results["rows"]}
+    rows = {name: results["rows"][name] for name in available if name in results["rows"]}
     draw(out / "compare.png", {name: out / name for name in rows})
     print(f"{table(rows, floor)}\nPicture: {out / 'compare.png'}")
 
