@@ -12,6 +12,7 @@ space, so the paper thickens them with three stochastic injections:
 2. source noise: jitter x0;
 3. interpolant noise: gamma_t z, which vanishes at both ends.
 
+This file goes in that order: the paths, the injections, which source meets which target, and the losses.
 Equation numbers are those of "Three Forms of Stochastic Injection" (arXiv 2510.06634).
 """
 
@@ -19,23 +20,29 @@ from collections.abc import Callable
 from math import pi
 
 import torch
+import torch.nn.functional as F
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 Schedule = Callable[[Tensor], tuple[Tensor, Tensor]]  # t -> (a coefficient, its derivative)
 Model = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # (x_t, t, label) -> (v, eta)
 
 T_MARGIN = 1e-3  # training times stay this far from the ends, where the slope of `sqrt` is infinite
+NO_LABEL = 0  # classes are numbered from 1
+LABEL_DROPOUT = 0.2  # appendix D.3
 
 
 def alpha(t: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight of the source x0 at time t, and its derivative."""
     return 1 - t, -torch.ones_like(t)
 
 
 def beta(t: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight of the target x1 at time t, and its derivative."""
     return t, torch.ones_like(t)
 
 
-# The three shapes of gamma in Equation 13, at scale a = 1.
+# The three shapes of gamma in Equation 13, at scale a = 1, each with its derivative.
 
 
 def sqrt(t: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,7 +62,7 @@ GAMMAS: dict[str, Schedule] = {"sin2": sin2, "sqrt": sqrt, "quadratic": quadrati
 
 
 def make_gamma(name: str, a: float) -> Schedule:
-    """The named shape at scale a. With a = 0 the paths are the straight lines of standard flow matching."""
+    """The schedule GAMMAS[name] at scale a. With a = 0 the paths are the straight lines of standard flow matching."""
 
     def gamma(t: Tensor) -> tuple[Tensor, Tensor]:
         value, slope = GAMMAS[name](t)
@@ -74,9 +81,12 @@ def draw_times(x: Tensor, early: bool = False) -> Tensor:
     return (t**8).clamp(min=T_MARGIN) if early else t
 
 
-def perturb_source(x0: Tensor, z: Tensor, noise: float, stage_one: bool = False) -> Tensor:
-    """Injections 1 and 2. The target is never perturbed: the flow would learn to end on noisy targets."""
-    return z if stage_one else x0 + noise * z  # Equations 4 and 6
+def perturb_source(x0: Tensor, z: Tensor, noise: float, in_stage_one: bool = False) -> Tensor:
+    """Injections 1 and 2: the noise z in place of the source x0 in stage 1, and a little of it added after that.
+
+    The target is never perturbed: the flow would learn to end on noisy targets.
+    """
+    return z if in_stage_one else x0 + noise * z  # Equations 4 and 6
 
 
 def interpolate(x0: Tensor, x1: Tensor, z: Tensor, t: Tensor, gamma: Schedule) -> tuple[Tensor, Tensor]:
@@ -86,3 +96,44 @@ def interpolate(x0: Tensor, x1: Tensor, z: Tensor, t: Tensor, gamma: Schedule) -
     x_t = a * x0 + b * x1 + g * z  # Equation 8
     velocity = a_dot * x0 + b_dot * x1 + g_dot * z  # Algorithm 1, line 19 (line 7 lacks the dot on beta)
     return x_t, velocity
+
+
+# Couplings. Any pairing that keeps both distributions gives a flow from one to the other, but each gives a different
+# flow. Two need no code: the independent coupling leaves two random batches as they came, and the paired coupling
+# gives target i source i. The other two return indices, such that x0[indices][i] meets x1[i].
+
+
+def grouped_coupling(source_groups: Tensor, target_groups: Tensor, generator: torch.Generator) -> Tensor:
+    """A random source from each target's own group, so that the flow learns the treatment and not the plate."""
+    groups, sources = source_groups.sort(stable=True)
+    first, end = (torch.searchsorted(groups, target_groups, side=side) for side in ("left", "right"))
+    return sources[first + torch.randint(2**62, first.shape, generator=generator) % (end - first)]
+
+
+def ot_coupling(x0: Tensor, x1: Tensor, labels: Tensor) -> Tensor:
+    """Minibatch optimal transport: the one-to-one pairing with the least total squared distance.
+
+    Its paths are shorter and cross less often, so an output keeps more of its source. It stays within each class of
+    the targets. Otherwise a class would meet only the sources that resemble it, and be lost on the others.
+    """
+    cost = torch.cdist(x1.flatten(1), x0.flatten(1)).square().cpu()  # (targets, sources)
+    indices = torch.arange(len(x0))
+    for label in labels.unique():
+        (members,) = torch.where(labels == label)
+        indices[members] = members[linear_sum_assignment(cost[members][:, members].numpy())[1]]
+    return indices
+
+
+def drop_labels(label: Tensor) -> Tensor:
+    """Hide a fifth of the class labels, so that the network also learns the unconditional field that guidance needs."""
+    return label.masked_fill(torch.rand(len(label), device=label.device) < LABEL_DROPOUT, NO_LABEL)
+
+
+def losses(model: Model, x_t: Tensor, t: Tensor, label: Tensor, velocity: Tensor, z: Tensor) -> Tensor:
+    """The model's two mean squared errors, as a tensor (2,): of v to the path's velocity, and of eta to its noise z.
+
+    eta learns +E[z | x_t], as in Algorithm 1, so the score is -eta / gamma. Section 3.3 defines eta with the
+    other sign, under which the SDE of Equation 12 would spread the samples out.
+    """
+    v, eta = model(x_t, t, label)
+    return torch.stack([F.mse_loss(v, velocity), F.mse_loss(eta, z)])  # Equations 9 and 11

@@ -12,28 +12,106 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from statistics import fmean
 
 import torch
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from tqdm import tqdm
 
-import cli
-import data
-import devices
-from cli import UserError, note
-from data import Images
-from features import Inception, fold_norms
-from files import storage, weights
-from files.outputs import CLASSES, read_record
-from files.scored import KINDS, Sets, folders_of, read_sets
-from perceptual import LPIPS
-from scores import WINDOW, fid, kid, matched, mse, psnr, ssim
+from stochflow import cli, devices, storage, transforms
+from stochflow.cli import UserError, note
+from stochflow.data import Images
+from stochflow.outputs import CLASSES, read_record
+from stochflow.pretrained import weights
+from stochflow.pretrained.inception import Inception, fold_norms
+from stochflow.pretrained.lpips import LPIPS
+from stochflow.score_table import Scores, format_scores
+from stochflow.scored import KINDS, Sets, folders_of, read_sets
 
+KID_BLOCK = 4096  # images a side in one kernel matrix
+SSIM_WINDOW = 11  # pixels a side
 # The assignment takes cubic time and holds its images, so a larger set is judged on a seeded sample.
 MATCH_IMAGES, MATCH_VALUES = 4096, 2**28
 
-Scores = dict[str, Any]
+
+# Between two sets.
+
+
+def fid(x: Tensor, y: Tensor) -> float:
+    """The Frechet distance between Gaussians fitted to the features x (n, d) and y (m, d).
+
+    |mean_x - mean_y|^2 + tr(Cx) + tr(Cy) - 2 tr((Cx Cy)^1/2). With Cx = A'A and Cy = B'B, the last trace is the
+    sum of the singular values of AB'. That needs no matrix square root, and stays exact when n < d.
+    """
+
+    def root(features: Tensor) -> Tensor:  # (min(n, d), d), so that the cost is linear in n
+        return torch.linalg.qr((features - features.mean(0)) / (len(features) - 1) ** 0.5, mode="r").R
+
+    x, y = x.double(), y.double()
+    a, b = root(x), root(y)
+    spread = a.square().sum() + b.square().sum() - 2 * torch.linalg.svdvals(a @ b.T).sum()
+    return max(0.0, float((x.mean(0) - y.mean(0)).square().sum() + spread))
+
+
+def kid(x: Tensor, y: Tensor) -> float:
+    """KID: the unbiased squared MMD of two sets of features, under the kernel (x.y / d + 1)^3.
+
+    Unlike FID, it does not drift with n. Large sets are dealt into blocks. The mean over those is unbiased too, and
+    its cost is linear in n.
+    """
+    blocks, generator = math.ceil(max(len(x), len(y)) / KID_BLOCK), torch.Generator().manual_seed(0)
+    x, y = (z[torch.randperm(len(z), generator=generator)] for z in (x, y))
+    xs, ys = (z.tensor_split(min(blocks, len(z) // 2)) for z in (x, y))  # a small set is used again
+
+    def kernel(a: Tensor, b: Tensor) -> Tensor:
+        return (a.double() @ b.double().T / a.shape[1] + 1) ** 3
+
+    def within(a: Tensor) -> float:
+        return float(kernel(a, a).fill_diagonal_(0).sum()) / (len(a) * (len(a) - 1))  # no image meets itself
+
+    between = fmean(float(kernel(xs[i % len(xs)], ys[i % len(ys)]).mean()) for i in range(blocks))
+    return fmean(map(within, xs)) + fmean(map(within, ys)) - 2 * between
+
+
+def matched(source: Tensor, generated: Tensor) -> float:
+    """The share of outputs that the cheapest one-to-one assignment gives back to their own source (footnote 4)."""
+    # Shuffling one side keeps ties, as among identical outputs, from being settled in the right answer's favour.
+    order = torch.randperm(len(source), generator=torch.Generator().manual_seed(1))
+    columns = zip(source.flatten(1).split(4096, dim=1), generated.flatten(1).split(4096, dim=1), strict=True)
+    squared = sum(torch.cdist(a.double(), b[order].double()).square() for a, b in columns)  # float64, a part at a time
+    rows, partners = linear_sum_assignment(torch.as_tensor(squared).sqrt().numpy())
+    return float((order.numpy()[partners] == rows).mean())
+
+
+# Between counterparts. Each takes two batches of images in [-1, 1], and gives one number for each pair.
+
+
+def mse(x: Tensor, y: Tensor) -> Tensor:
+    """The mean squared error of each pair of images."""
+    return (x - y).square().mean(dim=(1, 2, 3))
+
+
+def psnr(x: Tensor, y: Tensor) -> Tensor:
+    """The peak signal-to-noise ratio in decibels: the full range against the error. Equal images get 100."""
+    return 10 * (4 / mse(x, y).clamp(min=4e-10)).log10()
+
+
+def ssim(x: Tensor, y: Tensor) -> Tensor:
+    """Structural similarity (Wang et al. 2004): 1 if brightness, contrast and pattern agree in every window."""
+    x, y = (x.double() + 1) / 2, (y.double() + 1) / 2
+    bell = (-((torch.arange(SSIM_WINDOW, dtype=x.dtype) - SSIM_WINDOW // 2) ** 2) / (2 * 1.5**2)).softmax(dim=0)
+
+    def local_mean(z: Tensor) -> Tensor:
+        return (z.unfold(2, SSIM_WINDOW, 1) @ bell).unfold(3, SSIM_WINDOW, 1) @ bell
+
+    mx, my = local_mean(x), local_mean(y)
+    variances, covariance = local_mean(x**2 + y**2) - mx**2 - my**2, local_mean(x * y) - mx * my
+    brightness = (2 * mx * my + 0.01**2) / (mx**2 + my**2 + 0.01**2)
+    return (brightness * (2 * covariance + 0.03**2) / (variances + 0.03**2)).mean(dim=(1, 2, 3))
+
+
+# From folders of images to scores.
 
 
 def feature_extractor(inception: str) -> Callable[[Images], Tensor]:
@@ -48,7 +126,7 @@ def feature_extractor(inception: str) -> Callable[[Images], Tensor]:
         features, size = torch.empty(len(images), 2048), 4 if device.type == "cpu" else 64
         batches = zip(features.split(size), images.batches(size), strict=True)
         for rows, batch in tqdm(batches, "Inception", math.ceil(len(images) / size), leave=False, unit="batch"):
-            rows.copy_(network(data.repeat_channels(batch.pixels(), 3).to(device)))
+            rows.copy_(network(transforms.repeat_channels(batch.pixels(), 3).to(device)))
         return features
 
     def features(images: Images) -> Tensor:
@@ -58,24 +136,28 @@ def feature_extractor(inception: str) -> Callable[[Images], Tensor]:
     return features
 
 
-def side_by_side(a: Images, b: Images) -> list[Tensor]:
-    return [data.repeat_channels(images.pixels(), max(a.shape[0], b.shape[0])) for images in (a, b)]
+def pixels_of_both(a: Images, b: Images) -> list[Tensor]:
+    """The pixels of two sets, with the channels of one repeated if it has fewer."""
+    return [transforms.repeat_channels(images.pixels(), max(a.shape[0], b.shape[0])) for images in (a, b)]
 
 
 def mean_over_pairs(score: Callable[[Tensor, Tensor], Tensor], a: Images, b: Images) -> float:
+    """The mean of a score between image i of a and image i of b, a batch at a time."""
     size = devices.batch_size(a.shape) // 4 + 1
     pairs = zip(a.batches(size), b.batches(size), strict=True)
-    return sum(float(score(*side_by_side(*pair)).sum()) for pair in pairs) / len(a)
+    return sum(float(score(*pixels_of_both(*pair)).sum()) for pair in pairs) / len(a)
 
 
 def correspondence(source: Images, generated: Images) -> Scores:
+    """How much the outputs keep of their sources: the MSE between them, and `matched`."""
     count = min(MATCH_IMAGES, max(2, MATCH_VALUES // max(math.prod(source.shape), math.prod(generated.shape))))
     chosen = torch.randperm(len(source), generator=torch.Generator().manual_seed(0))[:count].tolist()
-    share = matched(*side_by_side(source.take(chosen), generated.take(chosen)))
+    share = matched(*pixels_of_both(source.take(chosen), generated.take(chosen)))
     return {"mse": mean_over_pairs(mse, source, generated), "matched": share, "n_matched": len(chosen)}
 
 
 def lpips_function() -> Callable[[Tensor, Tensor], Tensor] | None:
+    """LPIPS between two batches of images in [-1, 1], or None if its weights cannot be had."""
     network = LPIPS()
     try:
         network.load_state_dict(weights.lpips())
@@ -83,14 +165,14 @@ def lpips_function() -> Callable[[Tensor, Tensor], Tensor] | None:
         note(f"LPIPS is left out: {error}")
         return None
     devices.place(network)
-    return lambda *pair: network(*(data.repeat_channels(x, 3).to(devices.pick()) for x in pair))
+    return lambda *pair: network(*(transforms.repeat_channels(x, 3).to(devices.pick()) for x in pair))
 
 
 def against_truth(sets: Sets) -> Scores:
-    """Where each source has a true counterpart. SSIM and LPIPS need images larger than their windows."""
+    """The outputs, and the sources, against their true counterparts. SSIM and LPIPS are left out of tiny images."""
     side = min(sets["truth"].shape[1:])
     lpips = lpips_function() if side >= 16 else None
-    functions = {"mse_truth": mse, "psnr": psnr, "ssim": ssim if side >= WINDOW else None, "lpips": lpips}
+    functions = {"mse_truth": mse, "psnr": psnr, "ssim": ssim if side >= SSIM_WINDOW else None, "lpips": lpips}
     return {
         name + ending: mean_over_pairs(function, sets[kind], sets["truth"])
         for name, function in functions.items()
@@ -100,6 +182,7 @@ def against_truth(sets: Sets) -> Scores:
 
 
 def distances(features: dict[str, Tensor]) -> Scores:
+    """FID and KID from the generated features, and from the sources', to the targets'."""
     ours, real = features["generated"], features["target"]
     scores: Scores = {"n_generated": len(ours), "n_target": len(real)}
     if min(len(ours), len(real)) >= 2:
@@ -120,6 +203,7 @@ def per_class(features: dict[str, Tensor], sets: Sets, classes: dict[str, dict[s
 
 
 def score(folders: dict[str, Path], inception: str, classes: dict[str, dict[str, str]] | None = None) -> Scores:
+    """Every score that applies to the folders, which are named "generated", "target", "source" and "truth"."""
     sets, extract = read_sets(folders), feature_extractor(inception)
     features = {kind: extract(images) for kind, images in sets.items() if kind != "truth"}
     scores = distances(features)
@@ -130,34 +214,6 @@ def score(folders: dict[str, Path], inception: str, classes: dict[str, dict[str,
     if classes and "target" in classes:
         scores["classes"] = per_class(features, sets, classes)
     return scores | {"inception": inception, "comparable_with_published_fid": inception == "standard"}
-
-
-ROWS = {
-    "fid": ("FID", ".1f"), "kid": ("KID", ".4f"), "mse": ("MSE to source", ".4f"), "matched": ("matched", ".2f"),
-    "mse_truth": ("MSE to truth", ".4f"), "psnr": ("PSNR", ".2f"), "ssim": ("SSIM", ".3f"), "lpips": ("LPIPS", ".3f"),
-}  # fmt: skip
-
-
-def table(scores: Scores) -> str:
-    def row(label: str, values: Scores, key: str) -> str:
-        style = ROWS[key][1]
-        nothing = format(values[f"{key}_source"], style) if f"{key}_source" in values else "needs --source"
-        return f"{label:14}{values[key]:>10{style}}{nothing:>15}"
-
-    def counts(values: Scores) -> str:
-        return f"{values['n_generated']} generated and {values['n_target']} target images"
-
-    values = scores | {"mse_source": 0, "matched_source": 1}  # by definition
-    lines = [f"{'':14}{'generated':>10}{'doing nothing':>15}"]
-    lines += [row(label, values, key) for key, (label, _) in ROWS.items() if key in values]
-    for name, own in scores.get("classes", {}).items():
-        lines.append(
-            f"{row('class FID', own, 'fid') if 'fid' in own else 'too few for an FID':39}   {name}: {counts(own)}"
-        )
-    lines.append(f"{counts(scores)}. Compare FIDs at equal counts.")
-    if scores.get("n_matched", math.inf) < scores["n_generated"]:
-        lines.append(f"Matching is past its limit, and used a seeded sample of {scores['n_matched']} images.")
-    return "\n".join(lines)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -175,7 +231,7 @@ def main(argv: Sequence[str]) -> None:
     given = {kind: folder for kind in KINDS if (folder := getattr(args, kind))}
     classes = None if args.generated or args.target else read_record(args.dir, CLASSES)
     scores = score(folders_of(args.dir, given), args.inception, classes)
-    print(json.dumps(scores) if args.json else table(scores))
+    print(json.dumps(scores) if args.json else format_scores(scores))
     if args.inception == "torchvision":
         (note if args.json else print)("With torchvision's Inception weights: not comparable with published FID.")
 

@@ -1,123 +1,348 @@
-"""Translate images with a trained run. This file picks the images and the solver; `flows.py` is Algorithm 2.
+"""Translate images with a trained run (Algorithm 2).
 
-python sample.py RUN --out DIR                  the test split, ready for metrics.py
-python sample.py RUN --out DIR --input IMAGES   your own file or folder
-python sample.py RUN --out DIR --fast           four evaluations of the network in place of a hundred
+Encode the source, add the noise that training added to it, follow the learned velocity v from t = 0 to 1, and decode.
+The ODE dx = v dt (Equation 1) moves each source to one output. The SDE of Equation 12,
+
+    dx = (v - sigma^2 / 2 * eta / gamma) dt + sigma dW,
+
+shakes the point on the way and pulls it back along the score, -eta / gamma. The two effects cancel in
+distribution, so both equations end at the same target distribution. NFE counts evaluations of the network.
+
+    python sample.py RUN --out DIR                  the test split, ready for metrics.py
+    python sample.py RUN --out DIR --input IMAGES   your own file or folder
+    python sample.py RUN --out DIR --fast           four evaluations of the network in place of a hundred
 """
 
-import argparse
-from collections.abc import Sequence
-from dataclasses import asdict, fields, replace
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import pairwise
+from math import pi
 from pathlib import Path
 from typing import Any
 
-import animation
-import cli
-import flows
-import guidance
-import runs
-import solvers
-from cli import UserError, note
-from config import AMOUNT, COUNT, number
-from data import Images, Split
-from files import held_out, outputs, survey
-from flows import Sampler
+import numpy as np
+import torch
+from torch import Tensor
+
+from stochflow import (
+    animation,
+    checkpoints,
+    class_labels,
+    cli,
+    data,
+    devices,
+    held_out,
+    inputs,
+    interpolants,
+    latents,
+    outputs,
+    runs,
+    sampling_options,
+    unet,
+    vae,
+)
+from stochflow.checkpoints import Checkpoint
+from stochflow.cli import UserError
+from stochflow.data import Domain, Images
+from stochflow.latents import Codec
+from stochflow.storage import seed_from
+
+Field = Callable[[Tensor, Tensor], Tensor]  # (x, t) -> dx/dt, where t is a scalar
+Noise = Callable[[Tensor], Tensor]  # x -> a standard normal draw of the same shape
+
+SDE_MARGIN = 1e-3  # no diffusion this close to the ends, where 1 / gamma diverges (appendix D.3)
 
 
-def find_class(name: str, classes: Sequence[str]) -> str:
-    for known in classes:
-        if known.casefold() == name.strip().casefold():
-            return known
-    raise UserError(f"--class {name} is not one of the run's: {', '.join(classes)}.")
+# Time grids and solvers, for tensors of any shape. Each solver yields the state after every step of its grid.
 
 
-def of_class(split: Split, name: str) -> Split:
-    """Outputs of one class are compared with the targets of that class."""
-    targets = split["target"]
-    if not (names := [n for n in targets.names if targets.labels[n] == name]):
-        raise UserError(f"this split has no target of class {name}. Try the other --split, or --input.")
-    sides = ["source", "target"] if targets.paired else ["target"]
-    return split | {side: replace(split[side], names=names) for side in sides}
+def linear_grid(steps: int) -> Tensor:
+    """The steps + 1 times that cut [0, 1] into equal intervals."""
+    return torch.linspace(0, 1, steps + 1)
 
 
-def read_inputs(path: Path, like: Images) -> list[Images]:
-    sources = survey.whole(path, like)
-    note(f"Each image is translated whole, with its shorter side at the run's {like.shape[-1]} px.")
-    return sources
+def sigmoid_grid(steps: int, kappa: float) -> Tensor:
+    """FlowEO's time grid (its Equation 4): short steps near both ends, and linear as kappa goes to 0.
+
+    Written with sig(x) = (1 + tanh(x / 2)) / 2, so that a small kappa does not subtract nearly equal numbers.
+    """
+    if kappa == 0:
+        return linear_grid(steps)
+    bent = (kappa / 2 * (linear_grid(steps).double() - 0.5)).tanh()
+    return ((bent - bent[0]) / (bent[-1] - bent[0])).float()
 
 
-def add_sampler_flags(parser: argparse.ArgumentParser) -> None:
-    names = [*solvers.ODE_SOLVERS, *solvers.SDE_SOLVERS]
-    parser.add_argument("--solver", choices=names, help="default: heun, or euler for a paired run")
-    parser.add_argument("--steps", type=COUNT, help="of the solver (default: 50, or 10 for a paired folder)")
-    parser.add_argument(
-        "--kappa", type=AMOUNT, help="of the sigmoid time grid (default: 0, linear; 10 for a paired run)"
-    )
-    parser.add_argument("--fast", action="store_true", help="4 NFE: two midpoint steps, or four of Euler for pairs")
-    parser.add_argument("--seed", type=number(int, 0), default=Sampler.seed, help="of the noise (default: %(default)s)")
+def euler(v: Field, x: Tensor, grid: Tensor) -> Iterator[Tensor]:
+    """Euler's method, of first order: follow the slope at the start of the step. 1 NFE per step."""
+    for t, s in pairwise(grid):
+        x = x + (s - t) * v(x, t)
+        yield x
 
 
-def choose_sampler(options: runs.Plain, flags: dict[str, Any]) -> Sampler:
-    """The run's own way of sampling, under the flags that were given."""
-    given = {field.name: flags[field.name] for field in fields(Sampler) if flags.get(field.name) is not None}
-    if flags.get("fast"):
-        if given.keys() & {"solver", "steps"}:
-            raise UserError("--fast chooses the solver and its steps. Leave out --solver and --steps, or --fast.")
-        given["solver"], given["steps"] = ("euler", 4) if options["coupling"] == "paired" else ("midpoint", 2)
-    sampler = replace(Sampler(options["solver"], options["solver_steps"], kappa=options["kappa"]), **given)
-    if sampler.solver in solvers.SDE_SOLVERS and options["gamma_scale"] == 0:
+def heun(v: Field, x: Tensor, grid: Tensor) -> Iterator[Tensor]:
+    """Heun's method, of second order: average the slopes at both ends of an Euler step. 2 NFE per step."""
+    for t, s in pairwise(grid):
+        slope = v(x, t)
+        x = x + (s - t) * (slope + v(x + (s - t) * slope, s)) / 2
+        yield x
+
+
+def midpoint(v: Field, x: Tensor, grid: Tensor) -> Iterator[Tensor]:
+    """The midpoint method, of second order: follow the slope in the middle of an Euler step. 2 NFE per step.
+
+    Between unpaired images, x_t shrinks towards their mean and then grows again. Slopes from the middles of the steps
+    cancel the two moves, so two steps are enough, where Euler's images end too faint.
+    """
+    for t, s in pairwise(grid):
+        x = x + (s - t) * v(x + (s - t) / 2 * v(x, t), (t + s) / 2)
+        yield x
+
+
+def diffusion(t: Tensor) -> Tensor:
+    """The SDE's sigma^2 / 2 at time t, tapered to nothing at both ends (appendix D.3)."""
+    return torch.where((t > SDE_MARGIN) & (t < 1 - SDE_MARGIN), (pi * t).sin() ** 2, 0)
+
+
+def sde_drift(v: Tensor, eta: Tensor, gamma: Tensor, t: Tensor) -> Tensor:
+    """The SDE's drift, which is the bracket of Equation 12, with eta = +E[z | x_t]."""
+    return v - torch.where(diffusion(t) > 0, diffusion(t) / gamma, 0) * eta
+
+
+def euler_maruyama(drift: Field, x: Tensor, grid: Tensor, noise: Noise = torch.randn_like) -> Iterator[Tensor]:
+    """An Euler step plus noise of variance sigma^2 dt. First order in distribution. 1 NFE per step."""
+    for t, s in pairwise(grid):
+        kick = (2 * diffusion(t) * (s - t)).sqrt() * noise(x)
+        x = x + (s - t) * drift(x, t) + kick
+        yield x
+
+
+def stochastic_heun(drift: Field, x: Tensor, grid: Tensor, noise: Noise = torch.randn_like) -> Iterator[Tensor]:
+    """A Heun step in which the trial point and the result get the same noise. 2 NFE per step.
+
+    The paper does not spell its variant out. This one is second order in distribution; adding all the
+    noise before the step would be first order.
+    """
+    for t, s in pairwise(grid):
+        kick = ((diffusion(t) + diffusion(s)) * (s - t)).sqrt() * noise(x)
+        slope = drift(x, t)
+        x = x + (s - t) * (slope + drift(x + (s - t) * slope + kick, s)) / 2 + kick
+        yield x
+
+
+ODE_SOLVERS = {"euler": euler, "heun": heun, "midpoint": midpoint}
+SDE_SOLVERS = {"euler-maruyama": euler_maruyama, "stochastic-heun": stochastic_heun}
+
+
+def count_nfe(name: str, steps: int) -> int:
+    """How often the named solver evaluates the network in that many steps, found by running it on no points."""
+    times = []
+
+    def count(x: Tensor, t: Tensor) -> Tensor:
+        times.append(t)
+        return x
+
+    solver: Callable[..., Iterator[Tensor]] = ODE_SOLVERS[name] if name in ODE_SOLVERS else SDE_SOLVERS[name]
+    list(solver(count, torch.zeros(0), linear_grid(steps)))
+    return len(times)
+
+
+def last(states: Iterable[Tensor]) -> Tensor:
+    """Run a solver to its end, and keep only its final state."""
+    return deque(states, maxlen=1).pop()
+
+
+# Algorithm 2.
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """How to follow a flow: the options of one translation."""
+
+    solver: str = "heun"
+    steps: int = 50
+    seed: int = 0
+    guidance: float = 1.0  # 1 is off
+    kappa: float = 0.0  # of the sigmoid time grid; 0 is the linear one
+    reverse: bool = False  # from the targets to the sources
+    noise: float | None = None  # epsilon, on the sources; None is as in training
+
+    @property
+    def nfe(self) -> int:
+        return count_nfe(self.solver, self.steps)
+
+    @property
+    def sides(self) -> tuple[str, str]:
+        """The domain that the inputs are in, and the one that the outputs are in."""
+        return ("target", "source") if self.reverse else ("source", "target")
+
+
+@dataclass(frozen=True)
+class Flow:
+    """A trained network, with all that sampling needs to know about it. Call it to translate NumPy arrays."""
+
+    model: interpolants.Model
+    codec: Codec  # images to latents and back: each side's normalisation, and the autoencoder
+    gamma: interpolants.Schedule
+    source_noise: float  # as in training
+    in_stage_one: bool = False  # so far it has only learned to start from noise
+    sigma_scale: float = 1.0  # multiplies the paper's sigma; Equation 12 holds for any sigma
+    classes: Sequence[str] = ()  # their names, if it was trained with --classes
+    domains: Mapping[str, Domain] = field(default_factory=dict)  # each side's size, channels and number type
+    options: Mapping[str, Any] = field(default_factory=dict)  # of its training
+    step: int = 0  # that its training had reached
+
+    def __call__(self, image: np.ndarray, *, label: str | None = None, **options: Any) -> np.ndarray:
+        """Translate an array (H, W), (H, W, C) or (N, H, W, C), from the source's units into the target's.
+
+        The keywords are the options of sample.py: solver, steps, seed, guidance, kappa, noise, fast and reverse, and
+        `label` for --class. A mistake raises stochflow.UserError.
+        """
+        sampler = choose_sampler(self.options, options)
+        start, end = (self.domains[side] for side in sampler.sides)
+        sources, names = inputs.from_array(image, start)
+        label = class_labels.find_class(label, self.classes)
+        (sources,) = class_labels.assign_target_classes([sources], end.class_counts, label, sampler.seed)
+        return outputs.to_array(data.concatenate(translate(self, sampler, sources)), names, np.ndim(image))
+
+
+def translate(flow: Flow, sampler: Sampler, sources: Images) -> Iterator[Images]:
+    """Encode, follow the flow and decode, a batch at a time. A source's label names the class to turn it into."""
+    start, end = sampler.sides
+    for batch in sources.batches(devices.batch_size(sources.shape)):
+        x0, label, noise = encode_batch(flow.codec, batch, flow.classes, sampler.seed, start)
+        x1 = last(trajectory(flow, sampler, x0, label, noise))
+        yield latents.decode_batch(flow.codec, x1, batch, flow.domains[end].dtype, end)
+
+
+def encode_batch(
+    codec: Codec, batch: Images, classes: Sequence[str], seed: int, side: str = "source"
+) -> tuple[Tensor, Tensor, Noise]:
+    """What a translation starts from: a batch's latents x0, its class labels, and a source of noise.
+
+    Each image's noise follows from the seed and its name, so its result depends on neither its batch nor the device.
+    """
+    generators = [torch.Generator().manual_seed(seed_from(seed, name)) for name in batch.names]
+
+    def noise(x: Tensor) -> Tensor:
+        return devices.send(torch.stack([torch.randn(x.shape[1:], generator=g) for g in generators]))
+
+    return latents.encode(codec, batch.pixels(), side), devices.send(class_labels.numbers(batch, classes)), noise
+
+
+def trajectory(flow: Flow, sampler: Sampler, x0: Tensor, label: Tensor, noise: Noise) -> Iterator[Tensor]:
+    """Algorithm 2 on the latents x0: the state after each step, of which the last is their translation."""
+    grid = sigmoid_grid(sampler.steps, sampler.kappa)
+    if sampler.reverse:  # an ODE can be followed either way
+        return solve(flow, sampler, x0, label, grid.flip(0), noise)
+    epsilon = flow.source_noise if sampler.noise is None else sampler.noise
+    x = interpolants.perturb_source(x0, noise(x0), epsilon, flow.in_stage_one)  # lines 1 to 3
+    return solve(flow, sampler, x, label, grid, noise)
+
+
+@torch.no_grad()
+def solve(flow: Flow, sampler: Sampler, x: Tensor, label: Tensor, grid: Tensor, noise: Noise) -> Iterator[Tensor]:
+    """Hand the network's ODE or SDE to the sampler's solver, starting from x, and yield the state after each step."""
+
+    def velocity(x: Tensor, t: Tensor) -> Tensor:
+        return guided(flow.model, x, t, label, sampler.guidance)[0]
+
+    def drift(x: Tensor, t: Tensor) -> Tensor:
+        v, eta = guided(flow.model, x, t, label, sampler.guidance)
+        return sde_drift(v, flow.sigma_scale**2 * eta, flow.gamma(t)[0], t)  # sigma^2 here, and sigma on the noise
+
+    grid = grid.to(x.device)
+    with devices.mixed_precision():  # of the network alone: the state stays float32
+        if sampler.solver in ODE_SOLVERS:
+            yield from ODE_SOLVERS[sampler.solver](velocity, x, grid)
+        else:
+            yield from SDE_SOLVERS[sampler.solver](drift, x, grid, lambda x: flow.sigma_scale * noise(x))
+
+
+def guided(model: interpolants.Model, x: Tensor, t: Tensor, label: Tensor, w: float) -> tuple[Tensor, Tensor]:
+    """v and eta under classifier-free guidance (Ho and Salimans 2022): v(no label) + w (v(label) - v(no label)).
+
+    w = 1 is the plain conditional flow. A larger w gives outputs that are more typical of the class, and less varied.
+    """
+    if w == 1:
+        return model(x, t, label)
+    n, no_label = len(x), torch.full_like(label, interpolants.NO_LABEL)
+    v, eta = model(torch.cat([x, x]), t, torch.cat([no_label, label]))  # both in one pass
+    return v[:n] + w * (v[n:] - v[:n]), eta[:n] + w * (eta[n:] - eta[:n])
+
+
+# From a run folder to an output folder.
+
+
+def load(run: str | Path) -> Flow:
+    """The trained flow in a run folder. It needs checkpoint.pt and any autoencoder.pt, and none of the images."""
+    checkpoint = checkpoints.load_for_sampling(Path(run))
+    model = unet.UNet(**checkpoint["unet"])
+    model.load_state_dict(checkpoint["ema"])
+    saved = runs.load_autoencoder(Path(run), checkpoint)
+    codec = latents.load_codec(checkpoint["codec"], vae.build(saved) if saved else None)
+    return make_flow(devices.place(model), codec, checkpoint)
+
+
+def make_flow(model: unet.UNet, codec: Codec, checkpoint: Checkpoint, in_stage_one: bool = False) -> Flow:
+    """The flow of a network, with the noises that the checkpoint says it was trained under."""
+    options = checkpoint["options"]
+    gamma = interpolants.make_gamma(options["gamma"], options["gamma_scale"])
+    # The paper's sigma suits a = 1. Under a smaller gamma it would shake points out of where the score was learned.
+    sigma_scale = min(options["gamma_scale"], 1)
+    return Flow(
+        model, codec, gamma, options["source_noise"], in_stage_one, sigma_scale,
+        checkpoint["classes"], checkpoints.domains(checkpoint), options, checkpoint["step"],
+    )  # fmt: skip
+
+
+def choose_sampler(trained: Mapping[str, Any], given: Mapping[str, Any]) -> Sampler:
+    """The sampler for a run that was `trained` with those options: its own, under the options that were `given`."""
+    sampler = Sampler(**sampling_options.resolve(trained, given, solver_names()))
+    if sampler.solver in SDE_SOLVERS and trained["gamma_scale"] == 0:
         raise UserError("an SDE needs the score, which a run with --gamma-scale 0 does not have. Use --solver heun.")
-    if sampler.reverse and options["source_noise"]:
+    if sampler.reverse and trained["source_noise"]:
         raise UserError("--reverse would end on noisy sources, where this flow starts. Train with --source-noise 0.")
-    if sampler.reverse and sampler.solver in solvers.SDE_SOLVERS:
+    if sampler.reverse and sampler.solver in SDE_SOLVERS:
         raise UserError("--reverse follows the ODE. Use --solver heun, midpoint or euler.")
-    if sampler.reverse and options["classes"]:
+    if sampler.reverse and trained["classes"]:
         raise UserError("--reverse does not know each image's class. Train without --classes.")
     return sampler
 
 
-def parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = cli.Parser(__doc__)
-    parser.add_argument("run", type=Path, help="the folder that train.py wrote")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="where the images go")
-    images = parser.add_mutually_exclusive_group()
-    images.add_argument("--input", type=Path, metavar="FILE|FOLDER", help="translate these in place of a split")
-    images.add_argument("--split", choices=["test", "val"], help="default: test. Compare settings on val")
-    add_sampler_flags(parser)
-    parser.add_argument("--noise", type=AMOUNT, metavar="EPSILON", help="on the sources (default: as in training)")
-    parser.add_argument("--reverse", action="store_true", help="from the targets to the sources")
-    parser.add_argument("--class", dest="label", metavar="NAME", help="default: all, in the targets' proportions")
-    parser.add_argument("--guidance", type=AMOUNT, default=1.0, metavar="W", help="towards the class; 1 is off")
-    parser.add_argument("--animate", action="store_true", help="also film the first images' way, as DIR/flow.gif")
-    parser.add_argument("--keep-duplicates", action="store_true", help="keep held-out images that were trained on")
-    return parser.parse_args(argv)
+def solver_names() -> list[str]:
+    return [*ODE_SOLVERS, *SDE_SOLVERS]
+
+
+def film(path: Path, flow: Flow, sampler: Sampler, sources: Images) -> None:
+    """Save a GIF of the first few sources on their way, which decodes every state and not just the last."""
+    batch = sources.first(animation.COLUMNS)
+    x0, label, noise = encode_batch(flow.codec, batch, flow.classes, sampler.seed, sampler.sides[0])
+    states = [x0, *trajectory(flow, sampler, x0, label, noise)]
+    domains = {side: flow.domains[side] for side in sampler.sides}
+    animation.draw(path, flow.codec, domains, states, sigmoid_grid(sampler.steps, sampler.kappa), batch.shape[1:])
 
 
 def main(argv: Sequence[str]) -> None:
-    args = parse(argv)
+    args = sampling_options.parser(__doc__, solver_names()).parse_args(argv)
     outputs.check(args.out, args.input)
-    checkpoint = runs.load_checkpoint(args.run)
-    sampler = choose_sampler(checkpoint["options"], vars(args))
-    if (args.label is not None or sampler.guidance != 1) and not checkpoint["classes"]:
-        raise UserError("--class and --guidance need a run that was trained with --classes.")
-    flow, split = flows.load_flow(args.run, checkpoint), held_out.load(args.run, args.split or "test")
-    flow = flow if args.noise is None else replace(flow, source_noise=args.noise)
-    label = None if args.label is None else find_class(args.label, flow.classes)
-    if not (args.input or args.keep_duplicates):
-        split = held_out.without_duplicates(split)
-    if sampler.reverse:
-        split = {"source": split["target"], "target": split["source"]}
-    if label and not args.input:
-        split = of_class(split, label)
-    sources = read_inputs(args.input, split["source"]) if args.input else [split["source"]]
-    sources = guidance.aim(sources, split["target"], flow.classes, label, sampler.seed)
+    flow = load(args.run)
+    sampler = choose_sampler(flow.options, sampling_options.given(args))
+    start, end = (flow.domains[side] for side in sampler.sides)
+    label = class_labels.find_class(args.label, flow.classes)
+    if args.input:  # one set of sources for each shape
+        split, sources = None, inputs.from_files(args.input, start)
+        sources = class_labels.assign_target_classes(sources, end.class_counts, label, sampler.seed)
+    else:
+        split = held_out.load_for_sampling(args.run, args.split or "test", label, sampler.reverse, args.keep_duplicates)
+        sources = [class_labels.assign_to_split(split, label, sampler.seed)]
 
-    generated = (batch for images in sources for batch in flows.translate(flow, images, split["target"].dtype, sampler))
-    record = asdict(sampler) | {"method": "flow", "nfe": sampler.nfe, "noise": flow.source_noise, "class": label}
-    record |= {"split": None if args.input else args.split or "test", "training_step": checkpoint["step"]}
-    outputs.write_all(args.out, args.run, record, sources, generated, split)
+    generated = (batch for images in sources for batch in translate(flow, sampler, images))
+    record = asdict(sampler) | {"method": "flow", "nfe": sampler.nfe, "class": label, "training_step": flow.step}
+    record |= {"split": split and (args.split or "test")}
+    outputs.write_all(args.out, args.run, record, sources, generated, end, split)
     if args.animate:
-        animation.draw(args.out / outputs.FILM, flow, sampler, sources[0], split)
+        film(args.out / outputs.FILM, flow, sampler, sources[0])
         print(f"Film:    {args.out / outputs.FILM}")
 
 

@@ -2,7 +2,7 @@
 
 The right answer is plain: push each point straight outwards. But the model sees only n unpaired points of each
 shell, and the lines between them cover ever less of the space as the dimension d grows. Read this file with
-interpolants.py and solvers.py; there are no images in it.
+interpolants.py and the solvers at the top of sample.py; there are no images in it.
 
     python shells.py                                      how each injection fills the plane (Figure 2)
     python shells.py --dim 512 --n 128 --method standard  one case
@@ -13,22 +13,19 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, product
-from math import cos, pi
+from math import cos, log, pi
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from scipy.stats import wasserstein_distance
 from torch import Tensor, nn
 from tqdm import tqdm
 
-import cli
-import shells_report
-from config import number
-from distances import energy, radial_w1, sinkhorn
-from files.storage import seed_from
-from interpolants import draw_times, interpolate, make_gamma, perturb_source
-from shells_report import Table
-from solvers import heun, linear_grid
+from stochflow import cli, interpolants, sample, shells_report
+from stochflow.config import number
+from stochflow.shells_report import Table
+from stochflow.storage import seed_from
 
 BATCH, LR, WIDTH, TEST_POINTS = 256, 0.01, 64, 512  # appendix D.1
 STEPS = 1000  # ours: the paper does not say
@@ -38,6 +35,8 @@ SWEEPS = {"dim": [2, 8, 32, 128, 512, 2048], "n": [128, 512, 2048, 8192]}
 
 @dataclass(frozen=True)
 class Method:
+    """Which injections and which network to train with."""
+
     two_stage: float = 0  # injection 1: the share of the steps that start from noise
     source_noise: float = 0  # injection 2
     gamma_scale: float = 0  # injection 3
@@ -68,6 +67,7 @@ def shell(n: int, d: int, radius: float) -> Tensor:
 
 
 def mlp(*widths: int) -> nn.Sequential:
+    """Linear layers between those widths, with an ELU after all but the last."""
     layers = [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.ELU())]
     return nn.Sequential(*layers[:-1])
 
@@ -98,25 +98,26 @@ class Velocity(nn.Module):
 
 
 def noise_unit(x0: Tensor, method: Method) -> float:
-    """We measure noise against the source's spread. The paper's N(0, I) has length sqrt(d), and dwarfs the shells."""
+    """The deviation of unit noise: the source's own. The paper's N(0, I) has length sqrt(d), and dwarfs the shells."""
     return 1.0 if method.unit_noise else float(x0.std())
 
 
-def draw_batch(sources: Tensor, targets: Tensor, method: Method, stage_one: bool) -> tuple[Tensor, Tensor, Tensor]:
+def draw_batch(sources: Tensor, targets: Tensor, method: Method, in_stage_one: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Algorithm 1's batch: a point on a path from a random source to a random target, its time and its velocity."""
     x0, x1 = (points[torch.randint(len(points), (BATCH,))] for points in (sources, targets))
     unit = noise_unit(x0, method)
-    x0 = perturb_source(x0, unit * torch.randn_like(x0), method.source_noise, stage_one)
-    t = draw_times(x0)
-    x_t, velocity = interpolate(x0, x1, unit * torch.randn_like(x0), t, make_gamma("sin2", method.gamma_scale))
+    x0 = interpolants.perturb_source(x0, unit * torch.randn_like(x0), method.source_noise, in_stage_one)
+    t, z = interpolants.draw_times(x0), unit * torch.randn_like(x0)
+    x_t, velocity = interpolants.interpolate(x0, x1, z, t, interpolants.make_gamma("sin2", method.gamma_scale))
     return x_t, t, velocity
 
 
 def fit(sources: Tensor, targets: Tensor, method: Method) -> Velocity:
+    """Algorithm 1: regress a new network on the velocities of paths between these points."""
     model = Velocity(sources, method.gain)
     optimiser = torch.optim.Adam(model.parameters(), LR, fused=True)
     for step in range(STEPS):
-        x_t, t, velocity = draw_batch(sources, targets, method, stage_one=step < method.two_stage * STEPS)
+        x_t, t, velocity = draw_batch(sources, targets, method, in_stage_one=step < method.two_stage * STEPS)
         loss = F.mse_loss(model(x_t, t), velocity)  # Equation 9
         optimiser.zero_grad()
         loss.backward()
@@ -129,8 +130,8 @@ def fit(sources: Tensor, targets: Tensor, method: Method) -> Velocity:
 @torch.no_grad()
 def trajectories(model: Velocity, x0: Tensor, method: Method) -> Tensor:
     """Algorithm 2, as (times, points, d). Only the literal reading of the paper adds noise to the start."""
-    x = perturb_source(x0, torch.randn_like(x0), noise=1 if method.unit_noise else 0)
-    return torch.stack([x, *heun(model, x, linear_grid(50))])
+    x = interpolants.perturb_source(x0, torch.randn_like(x0), noise=1 if method.unit_noise else 0)
+    return torch.stack([x, *sample.heun(model, x, sample.linear_grid(50))])
 
 
 def draw_points(d: int, n: int, seed: int) -> dict[str, Tensor]:
@@ -140,12 +141,45 @@ def draw_points(d: int, n: int, seed: int) -> dict[str, Tensor]:
     return test | {"sources": shell(n, d, 1), "targets": shell(n, d, 2)}
 
 
-def learn(points: dict[str, Tensor], method: Method, seed: int) -> Tensor:
+def train_and_sample(points: dict[str, Tensor], method: Method, seed: int) -> Tensor:
+    """Train on the training points, and return the test points' trajectories."""
     torch.manual_seed(seed_from(seed, "model"))
     return trajectories(fit(points["sources"], points["targets"], method), points["x0"], method)
 
 
-def judge(points: dict[str, Tensor], outputs: dict[str, Tensor]) -> Table:
+# How far is one cloud of points from another? x is (n, d) and y is (m, d) in all three distances.
+
+
+def sinkhorn(x: Tensor, y: Tensor, regularisation: float = 0.1, tolerance: float = 1e-3) -> float:
+    """The mean squared distance that points travel under the entropy-regularised optimal plan.
+
+    In high dimensions all points are far from each other, and nearest to the origin. So this is large for a
+    perfect sample and smaller for a shrunken one: read it as a gap to the score of a fresh sample.
+    """
+    cost = torch.cdist(x.double(), y.double()).square()
+    log_kernel = -cost / regularisation  # its exponential would underflow, so the scalings stay logarithms
+    log_u = torch.zeros(len(x), 1, dtype=cost.dtype)
+    for _ in range(500):  # rescale the columns, then the rows, until both carry equal masses
+        log_v = -log(len(y)) - (log_kernel + log_u).logsumexp(dim=0, keepdim=True)
+        log_rows = (log_kernel + log_u + log_v).logsumexp(dim=1, keepdim=True)
+        log_u = log_u - log(len(x)) - log_rows
+        if (log_rows.exp() - 1 / len(x)).abs().sum() < tolerance:  # the mass that was out of place
+            break
+    return float(((log_kernel + log_u + log_v).exp() * cost).sum())
+
+
+def radial_w1(x: Tensor, y: Tensor) -> float:
+    """The 1-Wasserstein distance between the two distributions of lengths. It sees shrinking, but no direction."""
+    return float(wasserstein_distance(x.norm(dim=1).numpy(), y.norm(dim=1).numpy()))
+
+
+def energy(x: Tensor, y: Tensor) -> float:
+    """The energy distance, 2 E|X - Y| - E|X - X'| - E|Y - Y'|. It averages 0 for equal distributions alone."""
+    x, y = x.double(), y.double()
+    return float(2 * torch.cdist(x, y).mean() - torch.pdist(x).mean() - torch.pdist(y).mean())
+
+
+def evaluate(points: dict[str, Tensor], outputs: dict[str, Tensor]) -> Table:
     """The paper's two metrics and two sounder ones, for each method and for two references that learn nothing."""
     x0, x1 = points["x0"], points["x1"]
     table = {
@@ -161,8 +195,9 @@ def judge(points: dict[str, Tensor], outputs: dict[str, Tensor]) -> Table:
 
 
 def compare(names: Iterable[str], d: int, n: int, seed: int) -> Table:
+    """The scores of the named methods, each trained on the same n points a shell in d dimensions."""
     points = draw_points(d, n, seed)
-    return judge(points, {name: learn(points, METHODS[name], seed)[-1].clone() for name in names})
+    return evaluate(points, {name: train_and_sample(points, METHODS[name], seed)[-1].clone() for name in names})
 
 
 def figure_2(seed: int, out: Path) -> Table:
@@ -170,15 +205,15 @@ def figure_2(seed: int, out: Path) -> Table:
     points = draw_points(2, FEW, seed)
     sources, targets, seen, paths = points["sources"], points["targets"], {}, {}
     for name, method in ABLATION.items():
-        paths[name] = learn(points, method, seed)
+        paths[name] = train_and_sample(points, method, seed)
         stages = [i < 100 * method.two_stage for i in range(100)]
         seen[name] = torch.cat([draw_batch(sources, targets, method, stage)[0] for stage in stages])
     shells_report.draw_plane(out / "injections.png", sources, targets, seen, paths)
-    return judge(points, {name: path[-1] for name, path in paths.items()})
+    return evaluate(points, {name: path[-1] for name, path in paths.items()})
 
 
 def figure_3(over: str, seed: int, out: Path) -> dict[int, list[Table]]:
-    """Three seeds at each dimension with 1,024 points, or at each number of points in 512 dimensions."""
+    """Every method's scores for three seeds: at each dimension with n = 1,024, or at each n with d = 512."""
     results: dict[int, list[Table]] = {value: [] for value in SWEEPS[over]}
     for value, i in tqdm(list(product(SWEEPS[over], range(3))), "sweep"):
         d, n = (value, 1024) if over == "dim" else (512, value)

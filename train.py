@@ -11,137 +11,250 @@ The same command again resumes; a larger --steps goes on from the end.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from itertools import count, islice
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-import batches
-import cli
-import devices
-import latents
-import loop
-import monitor
-import processes
-import runs
-import start
-import tasks
-from batches import Batch
-from cli import note
-from config import Config, parser
-from files.storage import seed_from
-from flows import make_flow
-from guidance import drop_labels
-from interpolants import Model, draw_times, interpolate, make_gamma, perturb_source
-from latents import Latents
-from unet import UNet
+from stochflow import (
+    class_labels,
+    cli,
+    data,
+    devices,
+    interpolants,
+    latents,
+    loop,
+    monitor,
+    optim,
+    processes,
+    runs,
+    sample,
+    tasks,
+    unet,
+    vae,
+    views,
+)
+from stochflow.autoencoders import TrainingImages
+from stochflow.checkpoints import CodecState
+from stochflow.config import Config, make_parser
+from stochflow.latents import Codec, Latents
+from stochflow.normalisation import fit_scale
+from stochflow.start import open_run
+from stochflow.storage import seed_from
 
+OT_POOL = 8  # batches that are coupled in one go: among more candidates, OT finds closer partners
+EMA_DECAY = 0.999
 REPORT_EVERY = 250  # steps between held-out losses and pictures, unless saves are rarer
+PREVIEW = sample.Sampler("heun", steps=10)
 
-Sides = tuple[Latents, Latents]
-
-
-def examples(x0: Tensor, x1: Tensor, label: Tensor, config: Config, stage_one: bool) -> tuple[Tensor, ...]:
-    """From a coupled batch to the network's inputs and the right answers, with all three injections."""
-    x0 = perturb_source(x0, torch.randn_like(x0), config.source_noise, stage_one)
-    t, z = draw_times(x0, early=config.times == "early"), torch.randn_like(x0)
-    x_t, velocity = interpolate(x0, x1, z, t, make_gamma(config.gamma, config.gamma_scale))
-    eta_target = z if config.gamma_scale else 0 * z  # without gamma, x_t says nothing of z
-    return x_t, t, drop_labels(label), velocity, eta_target
+Batch = tuple[Tensor, Tensor, Tensor]  # sources x0 and targets x1, each (B, C, H, W), and the targets' labels (B,)
+Sides = tuple[Latents, Latents]  # all of a split's sources and targets, encoded; `take(indices)` fetches some
 
 
-def losses(model: Model, x_t: Tensor, t: Tensor, label: Tensor, velocity: Tensor, z: Tensor) -> Tensor:
-    """The v loss and the eta loss, each as a mean over all coordinates.
+def train(config: Config) -> Path:
+    """From image files to a finished run, whose folder is returned. The rest of this file follows in this order."""
+    with processes.joined(), open_run(config) as run:  # reads the images, and the checkpoint if there is one
+        codec = prepare_codec(run)
+        training = latents.encode_split(codec, run.dataset["train"], run.checkpoint["classes"], config.flips)
+        validation = latents.encode_split(codec, run.validation, run.checkpoint["classes"])
+        ema = training_loop(run, codec, training, validation, len(run.checkpoint["classes"]))
+        if processes.is_first():
+            if "truth" in run.validation:  # a simulator knows the right answers
+                monitor.print_error_to_truth(translate_validation(run, codec, ema))
+            monitor.print_next_steps(run.folder)
+    return run.folder
 
-    eta learns +E[z | x_t], as in Algorithm 1, so the score is -eta / gamma. Section 3.3 defines eta with the
-    other sign, under which the SDE of Equation 12 would spread the samples out.
-    """
-    v, eta = model(x_t, t, label)
-    return torch.stack([F.mse_loss(v, velocity), F.mse_loss(eta, z)])  # Equations 9 and 11
+
+def prepare_codec(run: runs.Run) -> Codec:
+    """The way from images to the latents that the flow runs on, and back: normalisation, then the autoencoder."""
+    if "codec" not in run.checkpoint:  # a new run. Under torchrun, one process does this for all.
+        run.checkpoint["codec"] = processes.on_first(fit_codec, run)
+    saved = processes.on_first(runs.load_autoencoder, run.folder, run.checkpoint)
+    return latents.load_codec(run.checkpoint["codec"], vae.build(saved) if saved else None)
 
 
-def make_optimiser(model: UNet, config: Config) -> torch.optim.AdamW:
+def fit_codec(run: runs.Run) -> CodecState:
+    """Measure each side's pixels, train the autoencoder on both sides, and measure its latents."""
+    split = run.dataset["train"]
+    scales = {side: fit_scale(images.summary, run.fixed_range(side)) for side, images in split.items()}
+    autoencoder = None  # under --vae none, the flow runs on pixels
+    if run.vae_source:
+        saved = vae.load_or_train(run.vae_source, TrainingImages(split, scales, run.channels), run.config)
+        runs.save_autoencoder(run.folder, saved)
+        autoencoder = vae.build(saved)
+    return latents.fit_codec(scales, run.channels, autoencoder, split).state()
+
+
+def training_loop(run: runs.Run, codec: Codec, training: Sides, validation: Sides, classes: int) -> unet.UNet:
+    """Train the UNet from the checkpoint's step to --steps, and return the moving average of its weights."""
+    config, checkpoint = run.config, run.checkpoint
+    if "unet" not in checkpoint:  # a new run
+        channels, side, _ = training[0].shape
+        checkpoint["unet"] = unet.architecture(channels, config.crop_side(side), config.width) | {"classes": classes}
+    torch.manual_seed(seed_from(config.seed, "weights"))
+    model = devices.place(unet.UNet(**checkpoint["unet"]))
+    ema = copy.deepcopy(model)
+    optimiser = make_optimiser(model, config)
+    network = devices.compiled(processes.distributed(model), config.steps)  # the same weights; on one CPU, `model`
+    cli.note(f"UNet of {sum(p.numel() for p in model.parameters()):,} parameters, on {devices.pick()}")
+
+    first_step, stage_one_steps = checkpoint["step"], checkpoint["stage_one"]  # the second is 0 without --two-stage
+    checkpoint["losses"] = F.pad(checkpoint["losses"], (0, 0, 0, config.steps - first_step)).to(devices.pick())
+    batches = training_batches(*training, config, first_step)
+    # This counts the steps. It also restores these three first, seeds each step, and saves the checkpoint.
+    for step in loop.run_steps("flow", {"model": model, "ema": ema, "optimiser": optimiser}, run):
+        in_stage_one = step < stage_one_steps
+        checkpoint["losses"][step] = training_step(network, optimiser, next(batches), config, step, in_stage_one)
+        update_ema(ema, model, step if in_stage_one else step - stage_one_steps)  # each stage starts its own average
+
+        done = step + 1
+        report = done % max(REPORT_EVERY, config.save_every) == 0 or done in (stage_one_steps, config.steps)
+        if report and processes.is_first():
+            loop.require_finite(model, done)
+            pool = pool_size(*training, config.batch)
+            checkpoint["held_out_losses"][done] = held_out_losses(ema, validation, config, pool, in_stage_one)
+            monitor.draw_losses(run.folder, checkpoint)
+            if run.method == "flow":  # two of the baselines borrow this loop
+                shown = translate_validation(run, codec, ema, monitor.COLUMNS, in_stage_one)
+                monitor.draw_samples(run.folder, shown, done, in_stage_one)
+    return ema
+
+
+def make_optimiser(model: nn.Module, config: Config) -> torch.optim.AdamW:
+    """AdamW with the paper's betas. Each step sets its learning rate."""
     return torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=config.weight_decay, fused=True)
 
 
-def update(
-    network: Model, optimiser: torch.optim.AdamW, batch: Batch, config: Config, step: int, stage_one: bool
+# Draw and couple. The order of the images follows from (seed, epoch) alone, so a resumed run, and every process of a
+# shared one, finds the same batches.
+
+
+def training_batches(sources: Latents, targets: Latents, config: Config, first_step: int = 0) -> Iterator[Batch]:
+    """Coupled batches without end, one epoch after another, beginning with the one for `first_step`."""
+    pool = pool_size(sources, targets, config.batch)
+    epochs_done, steps_into_epoch = divmod(first_step, config.steps_per_epoch(len(targets)))
+    yield from islice(epoch_batches(sources, targets, config, pool, epochs_done), steps_into_epoch, None)
+    for epoch in count(epochs_done + 1):
+        yield from epoch_batches(sources, targets, config, pool, epoch)
+
+
+def epoch_batches(sources: Latents, targets: Latents, config: Config, pool: int, epoch: int) -> Iterator[Batch]:
+    """Each target once, with the source that --coupling gives it. OT looks at `pool` images a side at a time."""
+    generator = torch.Generator().manual_seed(seed_from(config.seed, "epoch", epoch))
+    length = config.steps_per_epoch(len(targets)) * config.batch
+    # Source i[k] will meet target j[k]. As drawn, that is the independent coupling.
+    i, j = shuffled(len(sources), length, generator), shuffled(len(targets), length, generator)
+    if config.coupling == "paired":
+        i = j
+    if config.coupling == "grouped":
+        i = interpolants.grouped_coupling(sources.groups, targets.groups[j], generator)
+    side = targets.shape[-1]
+    for pool_i, pool_j in zip(i.split(pool), j.split(pool), strict=True):
+        if config.coupling == "ot":
+            pool_i = pool_i[
+                interpolants.ot_coupling(sources.take(pool_i), targets.take(pool_j), targets.labels[pool_j])
+            ]
+        for batch_i, batch_j in zip(pool_i.split(config.batch), pool_j.split(config.batch), strict=True):
+            view = views.draw(side, config.crop_side(side), config.flips, generator)  # one crop and flip for both sides
+            x0, x1 = sources.take(batch_i, view.turn), targets.take(batch_j, view.turn)
+            yield view.crop(x0), view.crop(x1), devices.send(targets.labels[batch_j])
+
+
+def shuffled(n: int, length: int, generator: torch.Generator) -> Tensor:
+    """`length` random indices below n, of which none is used again until all have been."""
+    return torch.cat([torch.randperm(n, generator=generator) for _ in range(math.ceil(length / n))])[:length]
+
+
+def pool_size(sources: Latents, targets: Latents, batch: int) -> int:
+    """How many images a side OT couples at once: whole batches, and at most a quarter of the images.
+
+    Coupling them all would give the same pairs in every epoch, which the network would learn by heart.
+    """
+    return batch * max(1, min(OT_POOL, min(len(sources), len(targets)) // (4 * batch)))
+
+
+# The step.
+
+
+def training_step(
+    network: nn.Module, optimiser: torch.optim.AdamW, batch: Batch, config: Config, step: int, in_stage_one: bool
 ) -> Tensor:
-    """One step of Algorithm 1 on a coupled batch. Returns its two losses."""
-    found = processes.backward(losses, network, examples(*batch, config, stage_one), config.accumulate)
-    loop.descend(optimiser, config.lr * loop.warm_up(step))
-    return found
+    """One update of the weights on a coupled batch. Returns its v loss and its eta loss."""
+    noisy = noisy_batch(*batch, config, in_stage_one)
+    total = torch.zeros(2, device=devices.pick())
+    for part in processes.micro_batches(network, noisy, config.accumulate):  # by default, the whole batch at once
+        with devices.mixed_precision():
+            losses = interpolants.losses(network, *part) / config.accumulate
+        losses.sum().backward()
+        total += losses.detach()
+    nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+    optimiser.param_groups[0]["lr"] = config.lr * optim.warm_up(step)
+    optimiser.step()
+    optimiser.zero_grad()
+    return processes.mean(total)
+
+
+def noisy_batch(x0: Tensor, x1: Tensor, label: Tensor, config: Config, in_stage_one: bool) -> tuple[Tensor, ...]:
+    """Apply the three injections to a coupled batch.
+
+    Returns the network's inputs (x_t, t, label), and then what it should answer (the velocity, z).
+    """
+    x0 = interpolants.perturb_source(x0, torch.randn_like(x0), config.source_noise, in_stage_one)
+    t, z = interpolants.draw_times(x0, early=config.times == "early"), torch.randn_like(x0)
+    x_t, velocity = interpolants.interpolate(x0, x1, z, t, interpolants.make_gamma(config.gamma, config.gamma_scale))
+    eta_target = z if config.gamma_scale else 0 * z  # without gamma, x_t says nothing of z
+    return x_t, t, interpolants.drop_labels(label), velocity, eta_target
 
 
 @torch.no_grad()
-def held_out_losses(model: Model, val: Sides, config: Config, stage_one: bool, pool: int) -> list[float]:
-    """The same over one epoch of the validation split, always with the same times and noise."""
+def update_ema(ema: nn.Module, model: nn.Module, updates: int) -> None:
+    """Move the exponential moving average of the weights, which is what samples, towards the model's.
+
+    It averages over about the last tenth of the `updates` so far, until its decay reaches EMA_DECAY. That decay from
+    the start would leave 37% of the random initial weights in the average after 1,000 steps.
+    """
+    decay = min(EMA_DECAY, updates / (updates + 10))
+    torch._foreach_lerp_(list(ema.parameters()), list(model.parameters()), 1 - decay)  # ema += (1 - decay) (w - ema)
+
+
+# Reports, on images that are not trained on.
+
+
+@torch.no_grad()
+def held_out_losses(model: nn.Module, validation: Sides, config: Config, pool: int, in_stage_one: bool) -> list[float]:
+    """The v loss and the eta loss over one epoch of the validation split, always with the same times and noise."""
     torch.manual_seed(0)
     config = replace(config, flips=False)
     if config.coupling == "grouped":  # a small split may lack a group's sources
         config = replace(config, coupling="independent")
-    found = []
-    for batch in batches.epoch(*val, config, pool, 0):
+    losses = []
+    for batch in epoch_batches(*validation, config, pool, epoch=0):
         with devices.mixed_precision():
-            found.append(losses(model, *examples(*batch, config, stage_one)))
-    return torch.stack(found).mean(dim=0).tolist()
+            losses.append(interpolants.losses(model, *noisy_batch(*batch, config, in_stage_one)))
+    return torch.stack(losses).mean(dim=0).tolist()
 
 
-def train(run: start.Run, training: Sides, val: Sides, show: Callable[[UNet, bool], None]) -> UNet:
-    """Returns the averaged weights. show(them, still in stage 1?) is called now and then."""
-    config, checkpoint, boundary = run.config, run.checkpoint, run.checkpoint["stage_one"]
-    torch.manual_seed(seed_from(config.seed, "weights"))
-    model = devices.place(UNet(**checkpoint["unet"]))
-    ema = copy.deepcopy(model)
-    optimiser = make_optimiser(model, config)
-    parts = {"model": model, "ema": ema, "optimiser": optimiser}
-    first = loop.restore(parts, checkpoint) if checkpoint["step"] else 0
-    history = F.pad(checkpoint["losses"], (0, 0, 0, config.steps - first)).to(devices.pick())  # (steps, 2)
-    network = devices.compiled(processes.shared(model), config.steps)
-    note(f"UNet of {sum(p.numel() for p in model.parameters()):,} parameters, on {devices.pick()}")
-
-    def save(done: int) -> None:
-        runs.save_checkpoint(run.folder, checkpoint | loop.snapshot(parts, done) | {"losses": history[:done].clone()})
-
-    coupled = batches.endless(*training, config, first)
-    for step in loop.steps("flow", first, config.steps, config.seed, config.save_every, save):
-        stage_one = step < boundary
-        history[step] = update(network, optimiser, next(coupled), config, step, stage_one)
-        loop.update_ema(ema, model, step if stage_one else step - boundary)  # each stage starts its own average
-
-        done = step + 1
-        if processes.rank() == 0 and (
-            done % max(REPORT_EVERY, config.save_every) == 0 or done in (boundary, config.steps)
-        ):
-            loop.require_finite(model, done)
-            pool = batches.pool_size(*training, config.batch)
-            checkpoint["held_out_losses"][done] = held_out_losses(ema, val, config, stage_one, pool)
-            monitor.draw_losses(run.folder, history[:done], checkpoint)
-            show(ema, stage_one)
-    return ema
+def translate_validation(
+    run: runs.Run, codec: Codec, ema: unet.UNet, limit: int | None = None, in_stage_one: bool = False
+) -> data.Split:
+    """The validation split, with the translations of its first `limit` sources added as "generated"."""
+    flow, split = sample.make_flow(ema, codec, run.checkpoint, in_stage_one), run.validation
+    sources = class_labels.assign_to_split(split | {"source": split["source"].first(limit)}, None, PREVIEW.seed)
+    return split | {"source": sources, "generated": data.concatenate(sample.translate(flow, PREVIEW, sources))}
 
 
-def run_all(config: Config) -> Path:
-    """From the files to a finished run, whose folder is returned."""
-    with processes.joined(), start.open_run(config) as run:
-        val = monitor.validation_split(run.dataset)
-        encode = partial(latents.encode_once, run.codec, classes=run.checkpoint["classes"])
-
-        def show(ema: UNet, stage_one: bool) -> None:
-            monitor.draw_samples(run.folder, make_flow(ema, run.codec, run.checkpoint, stage_one), val, run.checkpoint)
-
-        ema = train(run, encode(run.dataset["train"], flips=config.flips), encode(val), show)
-        if processes.rank() == 0:
-            monitor.conclude(run.folder, make_flow(ema, run.codec, run.checkpoint), val)
-    return run.folder
+def parser(description: str | None = __doc__, without: Container[str] = ()) -> cli.Parser:
+    """The flags of a training run, which stochflow/config.py lists, less the options named in `without`."""
+    return make_parser(description, list(tasks.TASKS), list(interpolants.GAMMAS), without)
 
 
 def main(argv: Sequence[str]) -> Path:
-    return run_all(tasks.configure(vars(parser(__doc__, list(tasks.TASKS)).parse_args(argv))))
+    return train(tasks.configure(vars(parser().parse_args(argv))))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """One UNet for both fields: (x_t, t, label) -> (v, eta), each the shape of x_t (section 3.4).
 
 The way down halves the grid at each level and so sees ever more context. The way up restores the grid, and
-takes the fine detail from the level across. Time scales and shifts the features in every block. The two
+takes the fine detail from skip connections. Time scales and shifts the features in every block. The two
 fields share all of this, and differ in one last convolution.
 """
 
@@ -15,35 +15,35 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 HEAD_WIDTH = 32  # channels in one attention head
-CLOCKS = 24  # frequencies that time is read on
+TIME_FREQUENCIES = 24  # of the time embedding
 
 
 def norm(channels: int) -> nn.GroupNorm:
     return nn.GroupNorm(math.gcd(32, channels // 4, channels), channels)
 
 
-def zeroed(layer: nn.Module) -> nn.Module:
-    """A branch that ends in zeros starts as no change, which steadies the first steps of training."""
+def zero_init(layer: nn.Module) -> nn.Module:
+    """Set a layer's weights to 0. A branch that ends in it starts as no change, which steadies early training."""
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
     return layer
 
 
-def sinusoids(t: Tensor) -> Tensor:
-    """(B,) -> (B, 2 CLOCKS): time on clocks from 1 to 100 radians per unit, slow enough for v to be smooth in t."""
-    angles = t[:, None] * 100 ** torch.linspace(0, 1, CLOCKS, device=t.device)
+def time_embedding(t: Tensor) -> Tensor:
+    """The time embedding, (B,) -> (B, 2 TIME_FREQUENCIES). They stop at 100 radians, so that v is smooth in t."""
+    angles = t[:, None] * 100 ** torch.linspace(0, 1, TIME_FREQUENCIES, device=t.device)
     return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 
 class Attention(nn.Module):
-    """Lets every position of the grid look at every other."""
+    """Multi-head self-attention, in which every position of the grid looks at every other."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.heads = math.gcd(channels, max(1, channels // HEAD_WIDTH))
         self.norm = norm(channels)
         self.qkv = nn.Conv2d(channels, 3 * channels, 1)
-        self.out = zeroed(nn.Conv2d(channels, channels, 1))
+        self.out = zero_init(nn.Conv2d(channels, channels, 1))
 
     def forward(self, x: Tensor) -> Tensor:
         qkv = self.qkv(self.norm(x)).flatten(2).unflatten(1, (3, self.heads, -1))  # (B, 3, heads, C/heads, HW)
@@ -52,13 +52,13 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
-    """Two convolutions added to their input, with the time acting between them."""
+    """A residual block: two convolutions added to their input, with the time acting between them."""
 
     def __init__(self, c_in: int, c_out: int, c_time: int, attention: bool) -> None:
         super().__init__()
         self.norm1, self.conv1 = norm(c_in), nn.Conv2d(c_in, c_out, 3, padding=1)
         self.time = nn.Linear(c_time, 2 * c_out)
-        self.norm2, self.conv2 = norm(c_out), zeroed(nn.Conv2d(c_out, c_out, 3, padding=1))
+        self.norm2, self.conv2 = norm(c_out), zero_init(nn.Conv2d(c_out, c_out, 3, padding=1))
         self.skip = nn.Conv2d(c_in, c_out, 1) if c_in != c_out else nn.Identity()
         self.attention = Attention(c_out) if attention else nn.Identity()
 
@@ -70,12 +70,16 @@ class Block(nn.Module):
 
 
 class UNet(nn.Module):
-    """`widths` gives the channels at each level, finest first. The `attention` coarsest levels have attention."""
+    """The network for v and eta, on inputs with that many `channels`, and conditioned on one of `classes` if any.
+
+    `widths` gives the channels at each level, finest first, and each level has `blocks` residual blocks. The
+    `attention` coarsest levels have self-attention.
+    """
 
     def __init__(self, channels: int, widths: Sequence[int], blocks: int, attention: int = 1, classes: int = 0) -> None:
         super().__init__()
         width, c_time = widths[0], 4 * widths[0]
-        self.time = nn.Sequential(nn.Linear(2 * CLOCKS, c_time), nn.SiLU(), nn.Linear(c_time, c_time))
+        self.time = nn.Sequential(nn.Linear(2 * TIME_FREQUENCIES, c_time), nn.SiLU(), nn.Linear(c_time, c_time))
         self.label = nn.Embedding(classes + 1, c_time) if classes else None  # row 0 stands for no label
 
         def level(c_in: int, depth: int) -> nn.ModuleList:
@@ -90,31 +94,31 @@ class UNet(nn.Module):
         self.narrow = nn.ModuleList(nn.Conv2d(coarse, fine, 1) for fine, coarse in reversed(pairs))
         self.up = nn.ModuleList(level(2 * widths[depth], depth) for depth in reversed(range(len(pairs))))
         self.norm = norm(width)
-        self.v_head = zeroed(nn.Conv2d(width, channels, 3, padding=1))
-        self.eta_head = zeroed(nn.Conv2d(width, channels, 3, padding=1))
-        self.gains = zeroed(nn.Linear(c_time, 2 * channels))
+        self.v_head = zero_init(nn.Conv2d(width, channels, 3, padding=1))
+        self.eta_head = zero_init(nn.Conv2d(width, channels, 3, padding=1))
+        self.gains = zero_init(nn.Linear(c_time, 2 * channels))
 
     def forward(self, x: Tensor, t: Tensor, label: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """x is (B, channels, H, W), of any H and W. t is (B,), or one time for the whole batch. label is (B,)."""
-        time = self.time(sinusoids(t.expand(len(x))))
+        time = self.time(time_embedding(t.expand(len(x))))
         time = F.silu(time if self.label is None else time + self.label(label))  # a class acts just as the time does
-        h, across = self.stem(x), []
+        h, skips = self.stem(x), []
         for level, shrink in zip(self.down, self.shrink, strict=True):
-            h = through(level, h, time)
-            across.append(h)
+            h = run_blocks(level, h, time)
+            skips.append(h)
             h = shrink(h)  # an odd side rounds up: 127 -> 64, 15 -> 8
-        h = through(self.middle, h, time)
+        h = run_blocks(self.middle, h, time)
         for level, narrow in zip(self.up, self.narrow, strict=True):
-            detail = across.pop()
-            h = F.interpolate(narrow(h), size=detail.shape[-2:])  # back to exactly the size that we left
-            h = through(level, torch.cat([h, detail], dim=1), time)
+            skip = skips.pop()
+            h = F.interpolate(narrow(h), size=skip.shape[-2:])  # back to exactly the size that we left
+            h = run_blocks(level, torch.cat([h, skip], dim=1), time)
         h = F.silu(self.norm(h))
         # Much of both fields is the injected noise, read back from x. A gain on x does that directly.
         v_gain, eta_gain = self.gains(time)[:, :, None, None].chunk(2, dim=1)
         return self.v_head(h) + v_gain * x, self.eta_head(h) + eta_gain * x
 
 
-def through(level: nn.Module, h: Tensor, time: Tensor) -> Tensor:
+def run_blocks(level: nn.Module, h: Tensor, time: Tensor) -> Tensor:
     for block in level.children():
         h = block(h, time)
     return h

@@ -1,23 +1,43 @@
-"""The f=4 KL autoencoder of latent diffusion (Rombach et al. 2022), in which the flow runs.
+"""The f=4 KL autoencoder of latent diffusion (Rombach et al. 2022), in which the flow runs, and its training.
 
 The encoder turns each 4 x 4 block of pixels into a small Gaussian; the decoder turns a draw from it back
 into pixels. The flow then works on a grid with sixteen times fewer positions.
 
-`Autoencoder()` is the published kl-f4 model, tensor for tensor: the layers carry that checkpoint's names.
-A narrower one trains in minutes on a CPU. `train_vae.py` fits it.
+`Autoencoder()` is the published kl-f4 model, tensor for tensor: the layers carry that checkpoint's names. By default
+`train.py` fits a narrower one on both domains' images, once for each dataset, with
+
+    loss = mean |x - decode(encode(x))|  +  KL_WEIGHT * KL(posterior || N(0, I))  +  an adversarial term.
+
+Where the latent cannot hold all the fine detail, the first term alone blurs it, and a flow can be no sharper than
+its decoder. So a critic learns to tell real detail from reconstructed detail, and the autoencoder learns to fool
+it. `--vae train` loses little detail, and a strong critic would add more false texture than it removes blur.
+`--vae compact` loses much, and needs a strong one.
 """
 
 import math
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.parametrizations import spectral_norm
+
+from stochflow import autoencoders, devices, loop, optim, storage
+from stochflow.autoencoders import SEED, SavedAutoencoder, Source, TrainingImages
+from stochflow.config import Config
+from stochflow.pretrained import fine_tuning
+from stochflow.pretrained.taesd3 import TinyAutoencoder
 
 FACTOR = 4  # pixels per latent position, along each side
+BATCH, LR, CRITIC_LR, BETAS = 16, 2e-3, 1e-3, (0.5, 0.9)
+KL_WEIGHT = 1e-4  # against the reconstruction error, both summed over an image
+ADVERSARIAL_WEIGHT = {"train": 0.02, "compact": 0.5}  # times the reconstruction error, so that it fades as that does
+ADVERSARIAL_START = 0.3  # share of the steps before the critic joins
 
 
 def norm(channels: int) -> nn.GroupNorm:
-    """32 groups as published; fewer in a narrow model, so that a group holds four channels or more."""
+    """GroupNorm with 32 groups as published, or fewer in a narrow model, so that each holds four channels or more."""
     return nn.GroupNorm(math.gcd(32, max(1, channels // 4), channels), channels, eps=1e-6)
 
 
@@ -38,7 +58,7 @@ class Residual(nn.Module):
 
 
 class Attention(nn.Module):
-    """One head, with every position of the grid as a token."""
+    """Self-attention with one head, and every position of the grid as a token."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -142,6 +162,7 @@ class Shortcut(nn.Module):
         self.register_buffer("components", torch.zeros(latent - channels, channels, FACTOR, FACTOR))
 
     def fit(self, x: Tensor) -> None:
+        """Find the principal components on the images x."""
         x = pad(x)
         missed = x - enlarge(F.avg_pool2d(x, FACTOR))
         blocks = F.unfold(missed, FACTOR, stride=FACTOR).mT.flatten(0, 1).double()  # (blocks, 16 C)
@@ -188,9 +209,113 @@ class Autoencoder(nn.Module):
         return mean, logvar.clamp(-30, 20)
 
     def encode(self, x: Tensor) -> Tensor:
+        """The mean of the posterior, which is what the flow runs on."""
         return self.posterior(x)[0]
 
     def decode(self, latent: Tensor) -> Tensor:
-        """The image, still padded: the caller crops it to the size that went in."""
+        """The image that a latent stands for, still padded: the caller crops it to the size that went in."""
         x = self.decoder(self.post_quant_conv(latent)).float()
         return x if self.shortcut is None else x + self.shortcut.decode(latent)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """For training: x's reconstruction from a draw of its posterior, and that posterior's KL divergence."""
+        mean, logvar = self.posterior(x)
+        reconstruction = self.decode(mean + (logvar / 2).exp() * torch.randn_like(mean))
+        return reconstruction[..., : x.shape[2], : x.shape[3]], kl_divergence(mean, logvar)
+
+
+def kl_divergence(mean: Tensor, logvar: Tensor) -> Tensor:
+    """KL(N(mean, exp(logvar)) || N(0, I)), summed over all coordinates."""
+    return (mean**2 + logvar.exp() - 1 - logvar).sum() / 2
+
+
+def architecture(kind: str, channels: int, size: int, width: int | None) -> dict[str, Any]:
+    """Autoencoder's arguments for --vae train or compact: narrow, with 32 or 4 latent channels for RGB images."""
+    width = width or (8 if size <= 64 else 32 if size <= 128 else 64)
+    # Beside the thumbnail, about two thirds of a block's 16 numbers a channel: with fewer, sharp edges come out soft.
+    latent = channels + (1 if kind == "compact" else min(10 * channels - 1, 29))
+    return {"channels": channels, "width": width, "latent": latent, "blocks": 1, "shortcut": True}
+
+
+@torch.no_grad()
+def init_linear(vae: Autoencoder, x: Tensor) -> None:
+    """Make the autoencoder its linear shortcut alone, fitted to the images x. Training adds what that misses."""
+    assert vae.shortcut is not None
+    vae.shortcut.fit(x)
+    for parameter in (*vae.quant_conv.parameters(), *vae.decoder.conv_out.parameters()):
+        parameter.zero_()
+    vae.quant_conv.get_parameter("bias").chunk(2)[1].fill_(-10)  # the log-variance: next to no noise at first
+
+
+def high_pass(x: Tensor) -> Tensor:
+    """What is left of an image when its 5 x 5 blur is taken away. The critic sees only this."""
+    return x - F.avg_pool2d(x, 5, 1, 2, count_include_pad=False)
+
+
+def make_critic(channels: int, w: int) -> nn.Module:
+    """A PatchGAN: one verdict for each small patch. Spectral norm keeps it from overpowering the decoder."""
+    return nn.Sequential(
+        spectral_norm(nn.Conv2d(channels, w, 4, 2, 1)), nn.LeakyReLU(0.2),
+        spectral_norm(nn.Conv2d(w, 2 * w, 4, 2, 1)), nn.LeakyReLU(0.2),
+        spectral_norm(nn.Conv2d(2 * w, 2 * w, 3, 1, 1)), nn.LeakyReLU(0.2),
+        spectral_norm(nn.Conv2d(2 * w, 1, 3, 1, 1)),
+    )  # fmt: skip
+
+
+def training_loop(vae: Autoencoder, kind: str, images: TrainingImages, config: Config, unfinished: Path) -> None:
+    """Train the autoencoder against its critic for --vae-steps, or go on from the `unfinished` file."""
+    examples, steps = images.draw(256).cpu(), config.vae_steps
+    init_linear(vae, examples)
+    typical_detail = float(high_pass(examples).abs().mean().clamp(min=1e-3))
+    critic = make_critic(images.channels, 2 * vae.encoder.conv_in.out_channels)
+    optimiser = torch.optim.Adam(devices.place(vae).parameters(), betas=BETAS, fused=True)
+    critic_optimiser = torch.optim.Adam(devices.place(critic).parameters(), betas=BETAS, fused=True)
+    state = {"vae": vae, "critic": critic, "optimiser": optimiser, "critic_optimiser": critic_optimiser}
+
+    def realism(x: Tensor) -> Tensor:
+        return critic(high_pass(x) / typical_detail)
+
+    for step in loop.resumable_steps("autoencoder", state, unfinished, steps, SEED, config.save_every):
+        x = images.draw(BATCH)
+        reconstruction, kl = vae(x)
+        error = F.l1_loss(reconstruction, x)
+        loss = error + KL_WEIGHT * kl / x.numel()
+        if step >= ADVERSARIAL_START * steps:
+            # The hinge loss: the critic should rate real images above 1, and reconstructions below -1.
+            hinge = F.relu(1 - realism(x)).mean() + F.relu(1 + realism(reconstruction.detach())).mean()
+            optim.minimise(critic_optimiser, hinge, CRITIC_LR * optim.warm_up(step))
+            loss = loss - ADVERSARIAL_WEIGHT[kind] * error.detach() * realism(reconstruction).mean()
+        optim.minimise(optimiser, loss, LR * optim.warm_up(step) * optim.linear_decay(step, steps))
+
+
+def load_or_train(source: Source, images: TrainingImages, config: Config) -> SavedAutoencoder:
+    """The autoencoder that --vae names: another run's, one that was trained on these images before, or a new one."""
+    if source.finished:
+        return source.finished
+    if source.published:
+        shape = fine_tuning.architecture(source, images, config)
+    else:
+        shape = architecture(source.kind, images.channels, images.size, config.vae_width)
+
+    def train(unfinished: Path) -> SavedAutoencoder:
+        torch.manual_seed(SEED)
+        vae = TinyAutoencoder() if source.kind == "taesd3" else Autoencoder(**shape)
+        if isinstance(vae, Autoencoder) and not source.published:
+            training_loop(vae, source.kind, images, config, unfinished)
+        else:
+            fine_tuning.load_and_tune(vae, source, images, config, unfinished)
+        return {
+            "kind": source.kind,
+            "architecture": shape,
+            "weights": {k: w.cpu() for k, w in vae.state_dict().items()},
+        }
+
+    key = autoencoders.cache_key(source, images, shape, config, code=Path(__file__))
+    return storage.cached_training("autoencoders", key, train)
+
+
+def build(saved: SavedAutoencoder) -> Autoencoder | TinyAutoencoder:
+    """The network of a saved autoencoder, with its weights, on the device."""
+    vae = TinyAutoencoder() if saved["kind"] == "taesd3" else Autoencoder(**saved["architecture"])
+    vae.load_state_dict(saved["weights"])
+    return devices.place(vae)

@@ -5,19 +5,19 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-import devices
-import loop
-from baselines.networks import initialise
+from stochflow import devices, optim
+
+from .networks import initialise
 
 POOL = 50
 
 
-def fooling(verdicts: Tensor) -> Tensor:
+def generator_loss(verdicts: Tensor) -> Tensor:
     """The generator's loss: its images should be rated 1, as real ones are."""
     return (verdicts - 1).square().mean()
 
 
-def telling(real: Tensor, fake: Tensor) -> Tensor:
+def discriminator_loss(real: Tensor, fake: Tensor) -> Tensor:
     """The discriminator's loss, from its verdicts on real and on generated images."""
     return ((real - 1).square().mean() + fake.square().mean()) / 2
 
@@ -29,7 +29,7 @@ def adam(*networks: nn.Module) -> torch.optim.Adam:
     return torch.optim.Adam(devices.place(together).parameters(), betas=(0.5, 0.999), fused=True)
 
 
-minimise = partial(loop.minimise, clip=False)  # as in their papers
+minimise = partial(optim.minimise, clip=False)  # as in their papers
 
 
 class Pool:

@@ -1,4 +1,4 @@
-"""A diffusion bridge with x1 prediction, in pixels, on our UNet (FlowEO's appendix C).
+"""A diffusion bridge with x1 prediction, in pixels, on our unet.UNet (FlowEO's appendix C).
 
 Training pins a Brownian motion to a source and a target, x_t = (1 - t) x0 + t x1 + sigma sqrt(t (1 - t)) z, and the
 network guesses x1. Sampling takes a short step of the bridge towards each new guess. That path is our `sqrt`
@@ -15,47 +15,43 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import cli
-import config
-import devices
-import loop
-from baselines import pixels
-from flows import Move
-from interpolants import draw_times, interpolate, make_gamma
-from solvers import Noise, linear_grid
-from start import Run
-from unet import UNet, architecture
+from stochflow import cli, config, devices, interpolants, optim, sample, train, unet
+from stochflow.runs import Run
+
+from . import pixels
+from .command import Move
 
 STEPS = 50
 PAPER = {"width": 128, "batch": 32, "lr": 2e-4, "steps": 200_000, "gamma_scale": 0.1}  # the width and noise are ours
 LAPTOP = {"width": 16, "batch": 8, "lr": 2e-3, "steps": 3000, "gamma_scale": 0.02}
 
 
-def towards(x: Tensor, x1: Tensor, t: float, s: float, sigma: float, noise: Noise) -> Tensor:
+def bridge_step(x: Tensor, x1: Tensor, t: float, s: float, sigma: float, noise: sample.Noise) -> Tensor:
     """Where a Brownian bridge from x at time t to x1 at time 1 is at time s. At s = 1, that is x1."""
     r = (s - t) / (1 - t)
     return (1 - r) * x + r * x1 + sigma * ((s - t) * (1 - r)) ** 0.5 * noise(x)
 
 
-def train(run: Run, channels: int, width: int) -> Move:
-    a, side = run.config.gamma_scale, run.config.cropped(run.dataset["train"]["target"].shape[-1])
-    model = devices.place(UNet(**architecture(channels, side, width)))
+def fit(run: Run, channels: int, width: int) -> Move:
+    """Train or resume the networks, and return the function that translates with them."""
+    a, side = run.config.gamma_scale, run.config.crop_side(run.dataset["train"]["target"].shape[-1])
+    model = devices.place(unet.UNet(**unet.architecture(channels, side, width)))
     ema, optimiser = copy.deepcopy(model), torch.optim.Adam(model.parameters(), betas=(0.9, 0.95), fused=True)
 
-    def guess(network: UNet, x: Tensor, t: Tensor) -> Tensor:
+    def guess(network: unet.UNet, x: Tensor, t: Tensor) -> Tensor:
         """The velocity head, as a step to t = 1: it starts as no change, and is exact at the end."""
         return x + (1 - t.reshape(-1, 1, 1, 1)) * network(x, t)[0]
 
     steps = pixels.steps(run, model=model, ema=ema, optimiser=optimiser)
     for step, (x0, x1, lr) in enumerate(steps, run.checkpoint["step"]):
-        t = draw_times(x0)
-        x_t, _ = interpolate(x0, x1, torch.randn_like(x0), t, make_gamma("sqrt", a))
-        loop.minimise(optimiser, F.mse_loss(guess(model, x_t, t), x1), lr * loop.warm_up(step))
-        loop.update_ema(ema, model, step)
+        t = interpolants.draw_times(x0)
+        x_t, _ = interpolants.interpolate(x0, x1, torch.randn_like(x0), t, interpolants.make_gamma("sqrt", a))
+        optim.minimise(optimiser, F.mse_loss(guess(model, x_t, t), x1), lr * optim.warm_up(step))
+        train.update_ema(ema, model, step)
 
-    def move(x: Tensor, _: Tensor, noise: Noise) -> Tensor:
-        for t, s in pairwise(linear_grid(STEPS).tolist()):
-            x = towards(x, guess(ema, x, x.new_tensor(t)), t, s, 2**0.5 * a, noise)
+    def move(x: Tensor, _: Tensor, noise: sample.Noise) -> Tensor:
+        for t, s in pairwise(sample.linear_grid(STEPS).tolist()):
+            x = bridge_step(x, guess(ema, x, x.new_tensor(t)), t, s, 2**0.5 * a, noise)
         return x
 
     return move
@@ -66,7 +62,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--gamma-scale", type=config.AMOUNT, help="sigma / sqrt(2) (default: 0.02 at laptop size, else 0.1)"
     )
-    pixels.main(parser.parse_args(argv), "bridge", train, paper=PAPER, laptop=LAPTOP, nfe=STEPS)
+    pixels.main(parser.parse_args(argv), "bridge", fit, paper=PAPER, laptop=LAPTOP, nfe=STEPS)
 
 
 if __name__ == "__main__":

@@ -11,45 +11,51 @@ from collections.abc import Callable, Sequence
 from torch import Tensor, nn
 from torch.nn.functional import l1_loss
 
-import cli
-from baselines import pixels
-from baselines.adversarial import Pool, adam, fooling, minimise, telling
-from baselines.networks import Generator, PatchGAN
-from flows import Move
-from start import Run
+from stochflow import cli
+from stochflow.runs import Run
+
+from . import pixels
+from .adversarial import Pool, adam, discriminator_loss, generator_loss, minimise
+from .command import Move
+from .networks import Generator, PatchGAN
 
 CYCLE, IDENTITY = 10, 5
 
 Objective = Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]  # (a, b) -> (loss, fake a, fake b)
 
 
-def fit(run: Run, objective: Objective, G: nn.Module, F: nn.Module, D_a: PatchGAN, D_b: PatchGAN) -> None:
+def training_loop(run: Run, objective: Objective, G: nn.Module, F: nn.Module, D_a: PatchGAN, D_b: PatchGAN) -> None:
     """The generators descend on the objective, and then the discriminators learn from their fakes."""
     generators, discriminators, pool_a, pool_b = adam(G, F), adam(D_a, D_b), Pool(), Pool()
     helpers = {"generators": generators, "discriminators": discriminators, "pool_a": pool_a, "pool_b": pool_b}
     for a, b, lr in pixels.steps(run, G=G, F=F, D_a=D_a, D_b=D_b, **helpers):
         loss, fake_a, fake_b = objective(a, b)
         minimise(generators, loss, lr)
-        minimise(discriminators, telling(D_b(b), D_b(pool_b(fake_b))) + telling(D_a(a), D_a(pool_a(fake_a))), lr)
+        minimise(
+            discriminators,
+            discriminator_loss(D_b(b), D_b(pool_b(fake_b))) + discriminator_loss(D_a(a), D_a(pool_a(fake_a))),
+            lr,
+        )
 
 
-def train(run: Run, channels: int, width: int) -> Move:
+def fit(run: Run, channels: int, width: int) -> Move:
+    """Train or resume the networks, and return the function that translates with them."""
     G, F = Generator(channels, width), Generator(channels, width)
     D_a, D_b = PatchGAN(channels, width), PatchGAN(channels, width)
 
     def objective(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         fake_b, fake_a = G(a), F(b)
-        loss = fooling(D_b(fake_b)) + fooling(D_a(fake_a))
+        loss = generator_loss(D_b(fake_b)) + generator_loss(D_a(fake_a))
         loss += CYCLE * (l1_loss(F(fake_b), a) + l1_loss(G(fake_a), b))
         loss += IDENTITY * (l1_loss(G(b), b) + l1_loss(F(a), a))
         return loss, fake_a, fake_b
 
-    fit(run, objective, G, F, D_a, D_b)
+    training_loop(run, objective, G, F, D_a, D_b)
     return lambda a, *_: G(a)
 
 
 def main(argv: Sequence[str]) -> None:
-    pixels.main(pixels.parser(__doc__).parse_args(argv), "cyclegan", train)
+    pixels.main(pixels.parser(__doc__).parse_args(argv), "cyclegan", fit)
 
 
 if __name__ == "__main__":

@@ -11,16 +11,17 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-import cli
-from baselines import generator
-from flows import Flow, Sampler, follow, last
-from solvers import Noise, linear_grid
+from stochflow import cli, sample
+
+from . import generator
 
 
-def ddib(flow: Flow, sampler: Sampler, x0: Tensor, source: Tensor, target: Tensor, noise: Noise) -> Tensor:
-    grid = linear_grid(sampler.steps)  # noise at t = 0, images at t = 1
-    z = last(follow(flow, sampler, x0, source, grid.flip(0), noise))
-    return last(follow(flow, sampler, z, target, grid, noise))
+def ddib(
+    flow: sample.Flow, sampler: sample.Sampler, x0: Tensor, source: Tensor, target: Tensor, noise: sample.Noise
+) -> Tensor:
+    grid = sample.linear_grid(sampler.steps)  # noise at t = 0, images at t = 1
+    z = sample.last(sample.solve(flow, sampler, x0, source, grid.flip(0), noise))
+    return sample.last(sample.solve(flow, sampler, z, target, grid, noise))
 
 
 def main(argv: Sequence[str]) -> None:

@@ -1,6 +1,6 @@
 """What the baselines that work on pixels share: their settings, their batches, and saving and resuming.
 
-A method is one function, train(run, channels, width). It loops over `steps`, and returns its translator.
+A method is one function, fit(run, channels, width). It loops over `steps`, and returns its translator.
 """
 
 import argparse
@@ -11,18 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import batches
-import latents
-import loop
-import runs
-import start
-import tasks
-from baselines import command, networks
-from cli import UserError
-from config import Config
-from files import held_out, outputs
-from flows import Move, carry
-from start import Run
+from stochflow import latents, loop, optim, outputs, start, tasks, train
+from stochflow.cli import UserError
+from stochflow.config import Config
+from stochflow.runs import Run
+
+from . import command, networks
+from .command import Move
 
 PAPER = {"width": 64, "batch": 1, "lr": 2e-4, "steps": 200_000}  # FlowEO's appendix C
 LAPTOP = {"width": 8, "batch": 4, "lr": 2e-3, "steps": 3000}  # ours
@@ -56,44 +51,39 @@ def configure(flags: dict[str, Any], paper: dict[str, Any], laptop: dict[str, An
 
 
 def training_images(run: Run) -> tuple[latents.Latents, latents.Latents]:
-    return latents.encode_once(run.codec, run.dataset["train"], classes=())
+    """The training sources and targets, in [-1, 1]."""
+    return latents.encode_split(train.prepare_codec(run), run.dataset["train"], classes=())
 
 
-def steps(run: Run, **parts: Any) -> Iterator[tuple[Tensor, Tensor, float]]:
-    """(sources, targets, learning rate) for each step that is left. The `parts` are restored first, and saved often.
+def steps(run: Run, **state: Any) -> Iterator[tuple[Tensor, Tensor, float]]:
+    """(sources, targets, learning rate) for each step that is left. The `state` is restored first, and saved often.
 
     The rate falls to nothing over the second half.
     """
-    config, checkpoint = run.config, run.checkpoint
-    first = loop.restore(parts, checkpoint) if checkpoint["step"] else 0
-    coupled = batches.endless(*training_images(run), config, first)
-
-    def save(done: int) -> None:
-        runs.save_checkpoint(run.folder, checkpoint | loop.snapshot(parts, done))
-
-    for step in loop.steps("baseline", first, config.steps, config.seed, config.save_every, save):
-        a, b, _ = next(coupled)
-        yield a, b, config.lr * loop.fall(step, config.steps)
+    batches = train.training_batches(*training_images(run), run.config, run.checkpoint["step"])
+    for step in loop.run_steps("baseline", state, run):
+        a, b, _ = next(batches)
+        yield a, b, run.config.lr * optim.linear_decay(step, run.config.steps)
 
 
 def main(
     args: argparse.Namespace,
     name: str,
-    train: Callable[[Run, int, int], Move],
+    fit: Callable[[Run, int, int], Move],
     fixed: dict[str, Any] | None = None,
     paper: dict[str, Any] = PAPER,
     laptop: dict[str, Any] = LAPTOP,
     nfe: int = 1,
 ) -> None:
+    """Train the named baseline with `fit`, or find it trained, and then translate a split."""
     outputs.check(args.out, None)
     config = configure(command.typed(args) | (fixed or {}), paper, laptop)
     with start.open_run(config, name, signed=True) as run:
         assert config.width and run.config.size
-        if (side := config.cropped(run.config.size)) < (least := networks.smallest_side(config.width)):
+        if (side := config.crop_side(run.config.size)) < (least := networks.smallest_side(config.width)):
             raise UserError(f"{name} needs training images or crops of {least} px, not {side}. Raise --size or --crop.")
+        codec = train.prepare_codec(run)
         torch.manual_seed(config.seed)
-        move = torch.no_grad()(train(run, run.codec.channels, config.width))
-        split = held_out.without_duplicates(held_out.load(run.folder, args.split))
-        generated = carry(run.codec, split["source"], split["target"].dtype, move, config.seed)
+        move = torch.no_grad()(fit(run, codec.channels, config.width))
         record = {"method": name, "nfe": nfe, "seed": config.seed, "split": args.split}
-        outputs.write_all(args.out, run.folder, record, [split["source"]], generated, split)
+        command.translate_split(run, codec, move, args.out, record)

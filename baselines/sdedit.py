@@ -11,16 +11,17 @@ from functools import partial
 
 from torch import Tensor
 
-import cli
-from baselines import generator
-from config import FRACTION
-from flows import Flow, Sampler, follow, last
-from solvers import Noise, linear_grid
+from stochflow import cli, sample
+from stochflow.config import FRACTION
+
+from . import generator
 
 
-def sdedit(flow: Flow, sampler: Sampler, x0: Tensor, _: Tensor, target: Tensor, noise: Noise, t0: float) -> Tensor:
+def sdedit(
+    flow: sample.Flow, sampler: sample.Sampler, x0: Tensor, _: Tensor, target: Tensor, noise: sample.Noise, t0: float
+) -> Tensor:
     x = t0 * x0 + (1 - t0) * noise(x0)
-    return last(follow(flow, sampler, x, target, t0 + (1 - t0) * linear_grid(sampler.steps), noise))
+    return sample.last(sample.solve(flow, sampler, x, target, t0 + (1 - t0) * sample.linear_grid(sampler.steps), noise))
 
 
 def main(argv: Sequence[str]) -> None:

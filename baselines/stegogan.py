@@ -13,13 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, l1_loss
 
-import cli
-from baselines import pixels
-from baselines.adversarial import fooling
-from baselines.cyclegan import CYCLE, IDENTITY, fit
-from baselines.networks import Generator, PatchGAN, Residual, mirrored
-from flows import Move
-from start import Run
+from stochflow import cli
+from stochflow.runs import Run
+
+from . import pixels
+from .adversarial import generator_loss
+from .command import Move
+from .cyclegan import CYCLE, IDENTITY, training_loop
+from .networks import Generator, PatchGAN, Residual, mirrored
 
 SPARSITY, CONSISTENCY = 0.3, 1
 JITTER = 0.01  # on the way back, which destroys whatever F hid in faint patterns
@@ -61,7 +62,8 @@ def outside(where: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return l1_loss(weight * x, weight * y)
 
 
-def train(run: Run, channels: int, width: int) -> Move:
+def fit(run: Run, channels: int, width: int) -> Move:
+    """Train or resume the networks, and return the function that translates with them."""
     G, F = Revealing(channels, width), Hiding(channels, width)
     D_a, D_b = PatchGAN(channels, width), PatchGAN(channels, width)
 
@@ -71,19 +73,19 @@ def train(run: Run, channels: int, width: int) -> Move:
         fake_b = G(a, hidden.detach())
         a_again, _, where_fake = F(fake_b)
 
-        loss = fooling(D_b(fake_b)) + fooling(D_a(fake_a))
+        loss = generator_loss(D_b(fake_b)) + generator_loss(D_a(fake_a))
         loss += CYCLE * (l1_loss(a_again, a) + l1_loss(b_again, b))
         loss += IDENTITY * (l1_loss(G(b), b) + l1_loss(F(a)[0], a))
         loss += SPARSITY * ((where_b + 1e-10).sqrt().mean() + (where_fake + 1e-10).sqrt().mean())
         loss += CONSISTENCY * (outside(where_b, G(fake_a), b) + outside(where_fake, G(a), fake_b))
         return loss, fake_a, fake_b
 
-    fit(run, objective, G, F, D_a, D_b)
+    training_loop(run, objective, G, F, D_a, D_b)
     return lambda a, *_: G(a)
 
 
 def main(argv: Sequence[str]) -> None:
-    pixels.main(pixels.parser(__doc__).parse_args(argv), "stegogan", train)
+    pixels.main(pixels.parser(__doc__).parse_args(argv), "stegogan", fit)
 
 
 if __name__ == "__main__":

@@ -15,16 +15,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import cli
-import devices
-import views
-from baselines import pixels
-from baselines.adversarial import adam, fooling, minimise, telling
-from baselines.bridge import towards
-from baselines.networks import Generator, PatchGAN
-from flows import Move
-from solvers import Noise
-from start import Run
+from stochflow import cli, devices, sample, views
+from stochflow.runs import Run
+
+from . import pixels
+from .adversarial import adam, discriminator_loss, generator_loss, minimise
+from .bridge import bridge_step
+from .command import Move
+from .networks import Generator, PatchGAN
 
 TIMES, STEPS = (0, 0.5, 0.74, 0.86, 0.94, 1), 5
 TAU = 0.01  # the bridge's variance, and the weight of its loss
@@ -40,11 +38,11 @@ class Predictor(nn.Module):
         self.net, self.step = Generator(channels, width, 2 * c, smooth=True), nn.Embedding(STEPS, c)
         self.mapping = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(c, c), nn.LeakyReLU(0.2))))
 
-    def condition(self, x: Tensor, k: int, noise: Noise) -> Tensor:
+    def condition(self, x: Tensor, k: int, noise: sample.Noise) -> Tensor:
         z = F.normalize(noise(x.new_empty(len(x), self.c))) * self.c**0.5
         return torch.cat([self.step.weight[k].expand_as(z), self.mapping(z)], dim=1)
 
-    def forward(self, x: Tensor, k: int, noise: Noise = torch.randn_like) -> Tensor:
+    def forward(self, x: Tensor, k: int, noise: sample.Noise = torch.randn_like) -> Tensor:
         return self.net(x, self.condition(x, k, noise))
 
     def features(self, x: Tensor, condition: Tensor) -> list[Tensor]:
@@ -54,9 +52,9 @@ class Predictor(nn.Module):
 
 
 @torch.no_grad()
-def state_at(G: Predictor, x: Tensor, k: int, noise: Noise = torch.randn_like) -> Tensor:
+def state_at(G: Predictor, x: Tensor, k: int, noise: sample.Noise = torch.randn_like) -> Tensor:
     for step in range(k):
-        x = towards(x, G(x, step, noise), TIMES[step], TIMES[step + 1], TAU**0.5, noise)
+        x = bridge_step(x, G(x, step, noise), TIMES[step], TIMES[step + 1], TAU**0.5, noise)
     return x
 
 
@@ -78,7 +76,8 @@ def dependence(E: PatchGAN, p: Tensor, q: Tensor, k: Tensor) -> tuple[Tensor, Te
     return E(torch.cat([p, p], dim=1), k).mean(), E(torch.cat([p, q], dim=1), k).flatten().logsumexp(dim=0)
 
 
-def train(run: Run, channels: int, width: int) -> Move:
+def fit(run: Run, channels: int, width: int) -> Move:
+    """Train or resume the networks, and return the function that translates with them."""
     G, D, E = Predictor(channels, width), PatchGAN(channels, width, STEPS), PatchGAN(4 * channels, width, STEPS)
     c = 4 * width
     heads = nn.ModuleList(
@@ -91,23 +90,23 @@ def train(run: Run, channels: int, width: int) -> Move:
         k = int(torch.randint(STEPS, ()))
         step = devices.send(torch.tensor([k]))
         view = views.draw(sources.x.shape[-1], a.shape[-1], run.config.flips)
-        others = view.cut(sources.take(torch.randint(len(sources), (len(a),)), view.turn))
+        others = view.crop(sources.take(torch.randint(len(sources), (len(a),)), view.turn))
         states = state_at(G, torch.cat([a, others, b]), k)
         (x, x_other, _), (fake, fake_other, b_again) = states.chunk(3), G(states, k).chunk(3)
         p, q = torch.cat([x, fake], dim=1), torch.cat([x_other, fake_other], dim=1)
 
-        minimise(discriminator, telling(D(b, step), D(fake.detach(), step)), lr)
+        minimise(discriminator, discriminator_loss(D(b, step), D(fake.detach(), step)), lr)
         J, L = dependence(E, p.detach(), q.detach(), step)
         minimise(estimator, -J + L + L**2, lr)
         J, L = dependence(E, p, q, step)
         bridge = TAU * (F.mse_loss(fake, x) - (STEPS - k) / STEPS * (J - L))
         nce = patch_nce(G, heads, torch.cat([a, b]), torch.cat([fake, b_again]))
-        minimise(generator, fooling(D(fake, step)) + bridge + nce, lr)
+        minimise(generator, generator_loss(D(fake, step)) + bridge + nce, lr)
     return lambda a, _, noise: G(state_at(G, a, STEPS - 1, noise), STEPS - 1, noise)
 
 
 def main(argv: Sequence[str]) -> None:
-    pixels.main(pixels.parser(__doc__).parse_args(argv), "unsb", train, nfe=STEPS)
+    pixels.main(pixels.parser(__doc__).parse_args(argv), "unsb", fit, nfe=STEPS)
 
 
 if __name__ == "__main__":

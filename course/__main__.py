@@ -10,14 +10,14 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-import cli
-from cli import UserError
 from course.exercises import EXERCISES, PAGES
+from stochflow import cli
+from stochflow.cli import UserError
 
 ROOT = Path(__file__).parent.parent
 # Not tests/, whose derivations would give answers away, and no history or compiled code.
 COPIED = ["*.py", "*.md", "LICENSE", "pyproject.toml", ".gitignore", "docs/*", "course/*.md", "course/*.ini"]
-PACKAGES = ["files", "tasks", "floweo", "baselines", "experiments", "course"]
+PACKAGES = ["stochflow", "stochflow/*", "floweo", "baselines", "experiments", "course"]
 WELCOME = "> **This is a student's copy**, with functions left to write. Begin at [the course](course/README.md).\n\n"
 
 

@@ -25,17 +25,17 @@ EXERCISES = {
         "interpolants.py", "interpolate",
         "The velocity is the slope of all three terms, gamma z too. Reshape t, so that each item has one time.",
     ),
-    "1.4": Exercise("train.py", "losses", "Stack two mean squared errors: v to the velocity, then eta to +z."),
-    "2.1": Exercise("solvers.py", "euler", "Yield after every step. A grid's steps may differ, or be negative."),
+    "1.4": Exercise("interpolants.py", "losses", "Stack two mean squared errors: v to the velocity, then eta to +z."),
+    "2.1": Exercise("sample.py", "euler", "Yield after every step. A grid's steps may differ, or be negative."),
     "2.2": Exercise(
-        "solvers.py", "heun midpoint",
+        "sample.py", "heun midpoint",
         "Each takes a second slope, at a trial point and at that point's own time. The step itself starts from x.",
     ),
     "2.3": Exercise(
-        "solvers.py", "sde_drift", "The score is -eta / gamma. Where the diffusion is 0, gamma may be too: avoid 0 / 0."
+        "sample.py", "sde_drift", "The score is -eta / gamma. Where the diffusion is 0, gamma may be too: avoid 0 / 0."
     ),
     "2.4": Exercise(
-        "solvers.py", "euler_maruyama stochastic_heun",
+        "sample.py", "euler_maruyama stochastic_heun",
         "The noise has variance sigma^2 dt, and diffusion(t) is half of sigma^2. Call noise(x) once a step.",
     ),
     "3.1": Exercise("interpolants.py", "perturb_source", "In stage 1 the source is gone, and z is not scaled."),
@@ -43,15 +43,24 @@ EXERCISES = {
         "shells.py", "draw_batch", "Draw the sides, and the two noises, independently. Use noise_unit on both."
     ),
     "3.3": Exercise(
-        "train.py", "examples",
+        "train.py", "noisy_batch",
         "Perturb the source, never the target. The z that you return is the interpolant's, and 0 if there is no gamma.",
     ),
-    "3.4": Exercise("flows.py", "path", "Start where training's paths did. In reverse: no noise, and a flipped grid."),
-    "4.1": Exercise("scores.py", "fid", "Covariances divide by n - 1. The root of a product is no product of roots."),
-    "4.2": Exercise(
-        "scores.py", "matched", "One to one, not nearest neighbours; distances, not squares. Shuffle for fair ties."
+    "3.4": Exercise(
+        "sample.py", "trajectory",
+        "Start where training's paths did. In reverse: no noise, and a flipped grid.",
     ),
-    "5.1": Exercise("couplings.py", "ot", "Squared distances, class by class. x0[indices][i] is to meet x1[i]."),
-    "5.2": Exercise("couplings.py", "grouped", "Every source of the group is equally likely. Draw from the generator."),
-    "5.3": Exercise("solvers.py", "sigmoid_grid", "Rescale it to run from exactly 0 to exactly 1.", given=1),
+    "4.1": Exercise("metrics.py", "fid", "Covariances divide by n - 1. The root of a product is no product of roots."),
+    "4.2": Exercise(
+        "metrics.py", "matched", "One to one, not nearest neighbours; distances, not squares. Shuffle for fair ties."
+    ),
+    "5.1": Exercise(
+        "interpolants.py", "ot_coupling",
+        "Squared distances, class by class. x0[indices][i] is to meet x1[i].",
+    ),
+    "5.2": Exercise(
+        "interpolants.py", "grouped_coupling",
+        "Every source of the group is equally likely. Draw from the generator.",
+    ),
+    "5.3": Exercise("sample.py", "sigmoid_grid", "Rescale it to run from exactly 0 to exactly 1.", given=1),
 }  # fmt: skip

@@ -12,22 +12,14 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-import cli
-import couplings
-import pictures
-import scores
-import solvers
-import train
 from course.gaussians import M0, M1, S0, S1, exact_fields
-from flows import last
-from interpolants import Model, draw_times, interpolate, make_gamma
-from shells import mlp
+from stochflow import cli, interpolants, metrics, plots, sample, shells
 
 
-def fit(draw: Callable[[], tuple[Tensor, Tensor]], a: float, steps: int = 1500) -> Model:
+def fit(draw: Callable[[], tuple[Tensor, Tensor]], a: float, steps: int = 1500) -> interpolants.Model:
     """A small network, trained on the batches (x0, x1) that `draw` gives."""
     d = draw()[0].shape[1]
-    network = mlp(d + 1, 64, 64, 64, 2 * d)
+    network = shells.mlp(d + 1, 64, 64, 64, 2 * d)
     optimiser = torch.optim.Adam(network.parameters(), 0.01)
 
     def model(x: Tensor, t: Tensor, _: object = None) -> tuple[Tensor, Tensor]:
@@ -36,11 +28,11 @@ def fit(draw: Callable[[], tuple[Tensor, Tensor]], a: float, steps: int = 1500) 
 
     for step in range(steps):
         x0, x1 = draw()
-        t, z = draw_times(x0), torch.randn_like(x0)
-        x_t, velocity = interpolate(x0, x1, z, t, make_gamma("sin2", a))
+        t, z = interpolants.draw_times(x0), torch.randn_like(x0)
+        x_t, velocity = interpolants.interpolate(x0, x1, z, t, interpolants.make_gamma("sin2", a))
         optimiser.param_groups[0]["lr"] = 0.01 * (1 - step / steps)
         optimiser.zero_grad()
-        train.losses(model, x_t, t, t, velocity, z if a else 0 * z).sum().backward()
+        interpolants.losses(model, x_t, t, t, velocity, z if a else 0 * z).sum().backward()
         optimiser.step()
     network.requires_grad_(False)
     return model
@@ -54,7 +46,7 @@ def interpolant(figure: Figure) -> None:
     paths, *fields = figure.subplots(1, 3)
     t, (x0, x1), z = torch.linspace(0, 1, 101), gaussians(40), torch.randn(40, 1)
     x0, x1, z = (x.T.expand(len(t), -1) for x in (x0, x1, z))  # each of the 40 paths at every time
-    x_t, _ = interpolate(x0, x1, z, t, make_gamma("sin2", 1))
+    x_t, _ = interpolants.interpolate(x0, x1, z, t, interpolants.make_gamma("sin2", 1))
     paths.plot(t, x_t, color="gray", linewidth=0.6)
     paths.set(title="training paths, which cross", xlabel="t", ylabel="x")
     model = fit(lambda: gaussians(512), a=1)
@@ -69,22 +61,22 @@ def interpolant(figure: Figure) -> None:
 
 def solving(figure: Figure) -> None:
     errors, *panels = figure.subplots(1, 4)
-    x0, grid = gaussians(4000)[0][:, 0].double(), solvers.linear_grid(200)
+    x0, grid = gaussians(4000)[0][:, 0].double(), sample.linear_grid(200)
 
     def v(x: Tensor, t: Tensor) -> Tensor:
         return exact_fields(x, t)[0]
 
-    def drift(sign: int) -> solvers.Field:
-        return lambda x, t: solvers.sde_drift(v(x, t), sign * exact_fields(x, t)[1], (pi * t).sin() ** 2, t)
+    def drift(sign: int) -> sample.Field:
+        return lambda x, t: sample.sde_drift(v(x, t), sign * exact_fields(x, t)[1], (pi * t).sin() ** 2, t)
 
     nfe, truth = [4, 8, 16, 32, 64, 128], M1 + S1 / S0 * (x0 - M0)
-    for name, solver in solvers.ODE_SOLVERS.items():
-        ends = (last(solver(v, x0, solvers.linear_grid(n // solvers.evaluations(name, 1)))) for n in nfe)
+    for name, solver in sample.ODE_SOLVERS.items():
+        ends = (sample.last(solver(v, x0, sample.linear_grid(n // sample.count_nfe(name, 1)))) for n in nfe)
         errors.loglog(nfe, [float((x1 - truth).std()) for x1 in ends], ".-", label=name)
     errors.set(title="error of the ODE solvers", xlabel="NFE")
     errors.legend(frameon=False)
-    ways = {"ODE": solvers.heun(v, x0, grid), "SDE": solvers.stochastic_heun(drift(+1), x0, grid)}
-    ways["SDE with -η"] = solvers.stochastic_heun(drift(-1), x0, grid)
+    ways = {"ODE": sample.heun(v, x0, grid), "SDE": sample.stochastic_heun(drift(+1), x0, grid)}
+    ways["SDE with -η"] = sample.stochastic_heun(drift(-1), x0, grid)
     for ax, (name, states) in zip(panels, ways.items(), strict=True):
         x = torch.stack([x0, *states])
         ax.plot(grid, x[:, :25], color="gray", linewidth=0.6)
@@ -96,14 +88,14 @@ def scoring(figure: Figure) -> None:
     by_count, by_noise = figure.subplots(1, 2)
     counts, d = [32, 64, 128, 256, 512, 1024, 2048], 128
     for shift in (0.0, 0.3):
-        found = [scores.fid(torch.randn(n, d), torch.randn(n, d) + shift) for n in counts]
+        found = [metrics.fid(torch.randn(n, d), torch.randn(n, d) + shift) for n in counts]
         (line,) = by_count.semilogx(counts, found, ".-", label=f"true distance {d * shift**2:.1f}")
         by_count.axhline(d * shift**2, color=line.get_color(), linestyle=":")
     by_count.set(title="FID depends on the number of images", xlabel="images a side", ylabel="FID")
     kept = torch.linspace(0, 0.6, 13)
     for n in (32, 512):
         source, other = torch.randn(2, n, 2, 8, 8)
-        found = [scores.matched(source, c * source + (1 - c**2).sqrt() * other) for c in kept]
+        found = [metrics.matched(source, c * source + (1 - c**2).sqrt() * other) for c in kept]
         by_noise.plot(kept, found, ".-", label=f"{n} images")
     by_noise.set(title="and so does matching", xlabel="correlation of an output with its source", ylabel="matched")
     for ax in (by_count, by_noise):
@@ -119,12 +111,12 @@ def coupling(figure: Figure) -> None:
     def draw(name: str) -> tuple[Tensor, Tensor]:
         x0, others = torch.randn(2, 64, 2)
         x1 = truth(x0 if name == "paired" else others)
-        return x0[couplings.ot(x0, x1, torch.zeros(64))] if name == "OT" else x0, x1
+        return x0[interpolants.ot_coupling(x0, x1, torch.zeros(64))] if name == "OT" else x0, x1
 
-    x0, grid = torch.randn(300, 2), solvers.sigmoid_grid(20, 10)
+    x0, grid = torch.randn(300, 2), sample.sigmoid_grid(20, 10)
     for ax, name in zip(figure.subplots(1, 3), ("independent", "OT", "paired"), strict=True):
         model = fit(partial(draw, name), a=0)
-        x = torch.stack([x0, *solvers.heun(lambda x, t, model=model: model(x, t, t)[0], x0, grid)])  # type: ignore[misc]
+        x = torch.stack([x0, *sample.heun(lambda x, t, model=model: model(x, t, t)[0], x0, grid)])  # type: ignore[misc]
         ax.plot(*x[:, :40].permute(2, 0, 1), color="gray", linewidth=0.5)
         for points in (x[0], x[-1]):
             ax.scatter(*points.T, c=x0[:, 1].atan2(x0[:, 0]), cmap="hsv", s=8, zorder=2)
@@ -148,7 +140,7 @@ def main(argv: Sequence[str]) -> None:
     except NotImplementedError as blank:
         raise cli.UserError(f"first write {blank}") from None
     args.out.mkdir(parents=True, exist_ok=True)
-    pictures.save(figure, path)
+    plots.save(figure, path)
     print(f"Picture: {path}")
 
 

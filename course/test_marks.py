@@ -12,15 +12,9 @@ from unittest import mock
 import pytest
 import torch
 
-import couplings
-import flows
-import interpolants
-import scores
-import shells
-import solvers
-import train
-from config import Config
 from course.gaussians import exact_fields
+from stochflow import interpolants, metrics, sample, shells, train
+from stochflow.config import Config
 
 close = partial(torch.testing.assert_close, check_dtype=False, atol=1e-5, rtol=1e-5)
 near = pytest.approx
@@ -64,7 +58,7 @@ def test_1_4():
         close(given, (x_t, t, label), msg="the model takes x_t, t and the label")
         return velocity + error, z - 3
 
-    found = train.losses(model, x_t, t, label, velocity, z)
+    found = interpolants.losses(model, x_t, t, label, velocity, z)
     close(found, torch.tensor([4.0, 9.0]), msg=f"errors of 2 in v and -3 in eta should give (4, 9), not {found}")
     assert found.requires_grad, "the losses must keep their gradients"
 
@@ -77,40 +71,40 @@ def check_ode(solver, evaluations, order, area):
     assert len(times) == 3 * evaluations, f"{solver.__name__} should call v {evaluations} times a step"
     assert all(map(torch.is_tensor, times)), "give v its times as tensors, as the grid holds them"
     assert x.tolist() == [1, 1], "do not change x in place"
-    assert float(flows.last(solver(lambda x, t: 3 * t**2, x, solvers.linear_grid(1)))[0]) == near(1 + area)
+    assert float(sample.last(solver(lambda x, t: 3 * t**2, x, sample.linear_grid(1)))[0]) == near(1 + area)
     coarse, fine = (
-        flows.last(solver(lambda x, t: (1 + t) * x, x, solvers.linear_grid(n)))[0] - math.exp(1.5) for n in (32, 64)
+        sample.last(solver(lambda x, t: (1 + t) * x, x, sample.linear_grid(n)))[0] - math.exp(1.5) for n in (32, 64)
     )
     assert math.log2(abs(coarse / fine)) == near(order, abs=0.15), f"{solver.__name__} should be of order {order}"
 
 
 def test_2_1():
-    check_ode(solvers.euler, evaluations=1, order=1, area=0)
+    check_ode(sample.euler, evaluations=1, order=1, area=0)
 
 
 def test_2_2():
-    check_ode(solvers.heun, evaluations=2, order=2, area=1.5)
-    check_ode(solvers.midpoint, evaluations=2, order=2, area=0.75)
+    check_ode(sample.heun, evaluations=2, order=2, area=1.5)
+    check_ode(sample.midpoint, evaluations=2, order=2, area=0.75)
 
 
 def test_2_3():
     v, eta = torch.tensor([1.0, 2.0]), torch.tensor([3.0, -1.0])
-    close(solvers.sde_drift(v, eta, torch.tensor(0.25), torch.tensor(0.25)), torch.tensor([-5.0, 4.0]))
+    close(sample.sde_drift(v, eta, torch.tensor(0.25), torch.tensor(0.25)), torch.tensor([-5.0, 4.0]))
     for end in (0.0, 1.0):
-        close(solvers.sde_drift(v, eta, torch.tensor(0.0), torch.tensor(end)), v, msg="at the ends the drift is v")
+        close(sample.sde_drift(v, eta, torch.tensor(0.0), torch.tensor(end)), v, msg="at the ends the drift is v")
 
 
 def test_2_4():
     def drift(x, t):
-        return solvers.sde_drift(*exact_fields(x, t), (math.pi * t).sin() ** 2, t)
+        return sample.sde_drift(*exact_fields(x, t), (math.pi * t).sin() ** 2, t)
 
     def variance(solver, steps):  # the drift is linear, so we can add up the response to each draw of the noise
         impulses = iter(torch.eye(steps + 2, dtype=torch.float64)[1:])
-        x1 = flows.last(solver(drift, -1 + 0.5 * next(impulses), solvers.linear_grid(steps), lambda _: next(impulses)))
+        x1 = sample.last(solver(drift, -1 + 0.5 * next(impulses), sample.linear_grid(steps), lambda _: next(impulses)))
         assert float(x1[0]) == near(2, abs=0.02), f"{solver.__name__} misses the target's mean"
         return float((x1 - x1[0]).square().sum())
 
-    for solver, order in [(solvers.euler_maruyama, 1), (solvers.stochastic_heun, 2)]:
+    for solver, order in [(sample.euler_maruyama, 1), (sample.stochastic_heun, 2)]:
         coarse, fine = (variance(solver, steps) - 1.5**2 for steps in (128, 256))
         assert abs(fine) < 0.05, f"{solver.__name__} misses the target's variance"
         assert math.log2(abs(coarse / fine)) == near(order, abs=0.2), f"{solver.__name__} should be of order {order}"
@@ -119,7 +113,7 @@ def test_2_4():
 def test_3_1():
     x0, z = torch.tensor([1.0, 2.0]), torch.tensor([10.0, -20.0])
     close(interpolants.perturb_source(x0, z, 0.1), torch.tensor([2.0, 0.0]))
-    close(interpolants.perturb_source(x0, z, 0.1, stage_one=True), torch.tensor([10.0, -20.0]))
+    close(interpolants.perturb_source(x0, z, 0.1, in_stage_one=True), torch.tensor([10.0, -20.0]))
     assert x0.tolist() == [1, 2], "do not change x0 in place"
 
 
@@ -141,29 +135,31 @@ def check_paths(x_t, t, velocity, start, end, noise, a):
 
 
 def test_3_2():
-    def batch(sources, targets, method, stage_one=False):
+    def batch(sources, targets, method, in_stage_one=False):
         return map(
-            torch.cat, zip(*(shells.draw_batch(sources, targets, method, stage_one) for _ in range(60)), strict=True)
+            torch.cat, zip(*(shells.draw_batch(sources, targets, method, in_stage_one) for _ in range(60)), strict=True)
         )
 
     start, end = torch.tensor([2.0, -2.0] * 4), torch.tensor([5.0] * 8)  # the sources' deviation is 2
     method = shells.Method(source_noise=0.5, gamma_scale=0.25)
     check_paths(*batch(start.repeat(64, 1), end[None], method), start, end, noise=1, a=0.5)
-    check_paths(*batch(start.repeat(64, 1), end[None], method, stage_one=True), 0, end, noise=2, a=0.5)
+    check_paths(*batch(start.repeat(64, 1), end[None], method, in_stage_one=True), 0, end, noise=2, a=0.5)
     *_, velocity = batch(torch.tensor([[0.0], [1], [2]]), torch.tensor([[10.0], [20], [30]]), shells.Method())
     assert len(velocity.round().unique()) == 9, "every source should meet every target"
 
 
 def test_3_3():
     x0, x1, label = torch.full((20_000, 4), 2.0), torch.full((20_000, 4), 5.0), torch.ones(20_000, dtype=torch.long)
-    for stage_one, start, noise in [(False, 2, 0.7), (True, 0, 1)]:
-        x_t, t, kept, velocity, z = train.examples(x0, x1, label, Config(source_noise=0.7, gamma_scale=0.4), stage_one)
+    for in_stage_one, start, noise in [(False, 2, 0.7), (True, 0, 1)]:
+        x_t, t, kept, velocity, z = train.noisy_batch(
+            x0, x1, label, Config(source_noise=0.7, gamma_scale=0.4), in_stage_one
+        )
         check_paths(x_t, t, velocity, start, 5, noise, a=0.4)
         g, g_dot = interpolants.make_gamma("sin2", 0.4)(t[:, None])
         end = x_t - g * z + (1 - t[:, None]) * (velocity - g_dot * z)
         close(end, x1, atol=1e-3, msg="with the z that you return, the path does not end on the target")
         assert float(kept.float().mean()) == near(0.8, abs=0.02), "pass the labels through drop_labels"
-    _, t, _, _, z = train.examples(x0, x1, label, Config(gamma_scale=0, times="early"), False)
+    _, t, _, _, z = train.noisy_batch(x0, x1, label, Config(gamma_scale=0, times="early"), False)
     assert not z.any(), "without interpolant noise, eta's target is 0"
     assert t.median() < 0.1, "tell draw_times when config.times is 'early'"
 
@@ -175,28 +171,32 @@ def test_3_4():
         assert given is label, "pass the label on"
         return 0 * x + 4 * t, 0 * x
 
-    def states(stage_one=False, **options):
-        flow, sampler = flows.Flow(model, None, None, 0.5, stage_one=stage_one), flows.Sampler("euler", 2, **options)
-        return [float(x) for x in flows.path(flow, sampler, torch.tensor([5.0]), label, torch.ones_like)]
+    def states(in_stage_one=False, **options):
+        flow, sampler = (
+            sample.Flow(model, None, None, 0.5, in_stage_one=in_stage_one),
+            sample.Sampler("euler", 2, **options),
+        )
+        return [float(x) for x in sample.trajectory(flow, sampler, torch.tensor([5.0]), label, torch.ones_like)]
 
     assert states() == near([5.5, 6.5])
-    assert states(stage_one=True) == near([1, 2])
+    assert states(noise=2) == near([7, 8]), "the sampler's noise, where it has one, replaces the flow's"
+    assert states(in_stage_one=True) == near([1, 2])
     assert states(reverse=True) == near([3, 2])
-    with mock.patch.object(solvers, "sigmoid_grid", lambda steps, kappa: torch.tensor([0, kappa, 1])):
-        assert states(kappa=0.25) == near([5.5, 6.25]), "take the grid from solvers.sigmoid_grid"
+    with mock.patch.object(sample, "sigmoid_grid", lambda steps, kappa: torch.tensor([0, kappa, 1])):
+        assert states(kappa=0.25) == near([5.5, 6.25]), "take the grid from sigmoid_grid"
 
 
 def test_4_1():
     x = torch.randn(50, 6)
-    assert scores.fid(x, x + 2) == near(6 * 2**2, rel=1e-3), "a shift alone costs its squared length"
+    assert metrics.fid(x, x + 2) == near(6 * 2**2, rel=1e-3), "a shift alone costs its squared length"
     # Points on two lines, 60 degrees apart, with variances 2 and 8. Their covariances do not commute, and are singular.
     x, y = torch.tensor([[1.0, 0], [-1, 0]]), torch.tensor([[1.0, 3**0.5], [-1, -(3**0.5)]])
-    assert scores.fid(x, y) == near(2 + 8 - 2 * 4 * 0.5, rel=1e-3)
+    assert metrics.fid(x, y) == near(2 + 8 - 2 * 4 * 0.5, rel=1e-3)
 
 
 def test_4_2():
     def share(source, generated):
-        return scores.matched(*(torch.tensor(x).float().reshape(len(x), 1, 1, -1) for x in (source, generated)))
+        return metrics.matched(*(torch.tensor(x).float().reshape(len(x), 1, 1, -1) for x in (source, generated)))
 
     assert share([0, 10, 20, 30], [1, 11, 31, 21]) == 0.5
     assert share([[0, 0], [1, 10]], [[9, 0], [9, 4]]) == 1, "both outputs are nearest to one source: assign one to one"
@@ -209,20 +209,24 @@ def test_5_1():
         x0, x1 = torch.randn(2, 5, 1, 2, 2)
         orders = torch.tensor(list(permutations(range(5))))
         best = orders[(x0[orders] - x1).square().flatten(1).sum(dim=1).argmin()]
-        assert couplings.ot(x0, x1, torch.zeros(5)).tolist() == best.tolist(), "not the cheapest pairing"
+        assert interpolants.ot_coupling(x0, x1, torch.zeros(5)).tolist() == best.tolist(), "not the cheapest pairing"
     x0, x1 = torch.tensor([[9.0], [1], [8], [0]]), torch.tensor([[0.0], [1], [8], [9]])
-    assert couplings.ot(x0, x1, torch.tensor([1, 1, 2, 2])).tolist() == [1, 0, 3, 2], "stay within each class"
+    assert interpolants.ot_coupling(x0, x1, torch.tensor([1, 1, 2, 2])).tolist() == [1, 0, 3, 2], (
+        "stay within each class"
+    )
 
 
 def test_5_2():
     sources, targets = torch.tensor([7, 2, 7, 5, 7, 2]), torch.tensor([2, 7]).repeat(1500)
-    chosen, again = (couplings.grouped(sources, targets, torch.Generator().manual_seed(0)) for _ in range(2))
+    chosen, again = (
+        interpolants.grouped_coupling(sources, targets, torch.Generator().manual_seed(0)) for _ in range(2)
+    )
     assert torch.equal(sources[chosen], targets), "a source comes from another group"
     assert chosen.bincount().tolist() == near([500, 750, 500, 0, 500, 750], rel=0.15), "the draws are uneven"
     assert torch.equal(chosen, again), "draw from the generator, so that a resumed run finds the same pairs"
 
 
 def test_5_3():
-    close(solvers.sigmoid_grid(4, 10), torch.tensor([0, 0.070104, 0.5, 0.929896, 1]))
-    close(solvers.sigmoid_grid(4, 1e-6), solvers.linear_grid(4), msg="a small kappa loses precision")
-    assert solvers.sigmoid_grid(4, 10).dtype == torch.float32, "compute in float64, but return float32"
+    close(sample.sigmoid_grid(4, 10), torch.tensor([0, 0.070104, 0.5, 0.929896, 1]))
+    close(sample.sigmoid_grid(4, 1e-6), sample.linear_grid(4), msg="a small kappa loses precision")
+    assert sample.sigmoid_grid(4, 10).dtype == torch.float32, "compute in float64, but return float32"

@@ -18,15 +18,11 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
-import cli
-import metrics
-import pictures
-import tasks
-import train
-from data import Images
-from experiments import common
-from files import storage, survey
-from tasks.published import INJECTIONS
+from stochflow import cli, image_sets, metrics, plots, storage, tasks, train
+from stochflow.data import Images
+from stochflow.tasks.published import INJECTIONS
+
+from . import common
 
 RECIPE = {name: INJECTIONS[name] for name in ("two_stage", "source_noise", "gamma", "gamma_scale", "coupling")}
 STANDARD = {"two_stage": 0.0, "source_noise": 0.0, "gamma_scale": 0.0}
@@ -105,7 +101,7 @@ def draw(path: Path, panels: Curves, standard: list[float]) -> None:
         ax.set(xlabel=title, ylabel="FID", xmargin=0.15)
         ax.label_outer()
     figure.legend(*axes["solver steps"].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
-    pictures.save(figure, path)
+    plots.save(figure, path)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -119,14 +115,14 @@ def main(argv: Sequence[str]) -> None:
 
     @cache  # the recipe itself is a point of every panel
     def score(folder: Path) -> dict[str, Any]:
-        generated, unseen = (survey.as_they_are(folder / kind) for kind in ("generated", "target"))
+        generated, unseen = (image_sets.read_folder(folder / kind) for kind in ("generated", "target"))
         return common.scores_of(folder, inception) | {"copied": copied(generated, targets, unseen)}
 
     def measure(changes: dict[str, Any], **sampler: object) -> dict[str, Any]:
         options = RECIPE | {"seed": 0} | changes
         name = "-".join(f"{option}_{value}" for option, value in options.items() if option != "coupling")
         if name not in trained:
-            trained[name] = train.run_all(tasks.configure(flags | options | {"out": str(out / name)}))
+            trained[name] = train.train(tasks.configure(flags | options | {"out": str(out / name)}))
         usual = {"solver": "heun", "steps": 50, "kappa": 0, "noise": options["source_noise"]}
         return score(common.sampled(trained[name], split, **usual | sampler))
 

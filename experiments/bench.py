@@ -20,23 +20,13 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-import batches
-import cli
-import data
-import devices
-import flows
-import loop
-import tasks
-import train
-import train_vae
-import unet
-from config import Config
-from experiments import rival
-from interpolants import make_gamma
-from latents import Codec, Latents
-from scales import fit_scale
-from tiny_vae import TinyAutoencoder
-from vae import Autoencoder
+from stochflow import cli, data, devices, interpolants, sample, tasks, train, unet, vae
+from stochflow.config import Config
+from stochflow.latents import Codec, Latents
+from stochflow.normalisation import fit_scale
+from stochflow.pretrained.taesd3 import TinyAutoencoder
+
+from . import rival
 
 Job = Callable[[], object]
 ROUNDS = 5
@@ -92,21 +82,21 @@ def ceiling() -> float:
 
 
 def our_step(config: Config, sides: train.Sides, steps: int) -> Job:
-    """As in a run of that many steps, which decides whether it is compiled."""
+    """Our training step as in a run of that many steps, which decides whether it is compiled."""
     channels, side, _ = sides[0].x.shape[2:]
     model = devices.place(unet.UNet(**unet.architecture(channels, side, config.width)))
     ema, optimiser, network = copy.deepcopy(model), train.make_optimiser(model, config), devices.compiled(model, steps)
-    coupled, counter = batches.endless(*sides, config), count()
+    coupled, counter = train.training_batches(*sides, config), count()
 
     def step() -> None:
-        train.update(network, optimiser, next(coupled), config, number := next(counter), stage_one=False)
-        loop.update_ema(ema, model, number)
+        train.training_step(network, optimiser, next(coupled), config, number := next(counter), in_stage_one=False)
+        train.update_ema(ema, model, number)
 
     return step
 
 
 def torchcfm_step(config: Config, sides: train.Sides, our_operations: int) -> Job:
-    """Its UNet has our number of levels, and of a few shapes the one that comes closest to our work."""
+    """TorchCFM's training step, with our number of levels and the UNet that comes closest to our operations."""
     shape = tuple(sides[0].x.shape[2:])
     ours = unet.architecture(shape[0], shape[-1], config.width)
     levels, width = len(ours["widths"]), ours["widths"][0]
@@ -147,18 +137,24 @@ def time_training(config: Config, shape: tuple[int, int, int], best: float) -> N
         print(f"  {name:20}{amount}: {speed}{peak_memory(jobs[name])}", flush=True)
 
 
-def time_sampling(config: Config, vae: Autoencoder | TinyAutoencoder, count: int, size: int) -> None:
-    """From images in memory to images in memory, with encoding and decoding."""
+def time_sampling(config: Config, autoencoder: vae.Autoencoder | TinyAutoencoder, count: int, size: int) -> None:
+    """Print the time of sampling, from images in memory to images in memory."""
     source = data.in_memory(torch.randint(256, (count, 3, size, size)).float(), list(map(str, range(count))), "uint8")
     scales = dict.fromkeys(["source", "target"], fit_scale(source.first(1).summary, (0, 255)))
-    codec = Codec(scales, 3, torch.tensor(0.0), torch.tensor(1.0), devices.place(vae))
-    _, channels, side, _ = vae.encode(torch.zeros(1, 3, size, size, device=devices.pick())).shape
+    codec = Codec(scales, 3, torch.tensor(0.0), torch.tensor(1.0), devices.place(autoencoder))
+    _, channels, side, _ = autoencoder.encode(torch.zeros(1, 3, size, size, device=devices.pick())).shape
     model = devices.place(unet.UNet(**unet.architecture(channels, side, config.width)))
-    flow = flows.Flow(model, codec, make_gamma(config.gamma, config.gamma_scale), config.source_noise)
+    flow = sample.Flow(
+        model,
+        codec,
+        interpolants.make_gamma(config.gamma, config.gamma_scale),
+        config.source_noise,
+        domains={"target": source.domain()},
+    )
     print(f"Sampling: {count} images of {size} px, UNet of {sum(p.numel() for p in model.parameters()):,} parameters")
 
     def translate(steps: int) -> None:
-        deque(flows.translate(flow, source, "uint8", flows.Sampler("euler", steps, kappa=config.kappa)), maxlen=0)
+        deque(sample.translate(flow, sample.Sampler("euler", steps, kappa=config.kappa), source), maxlen=0)
 
     jobs: dict[str, Job] = {f"{nfe:2} NFE": partial(translate, nfe) for nfe in (50, 4)}
     memory = peak_memory(jobs[" 4 NFE"])
@@ -176,7 +172,7 @@ def main(argv: Sequence[str]) -> None:
         time_sampling(tasks.configure({"data": "spacenet8"}), TinyAutoencoder(), 256, 256)
         time_training(tasks.configure({"data": "mimic"}), (3, 64, 64), best)
     else:
-        time_sampling(Config(), Autoencoder(**train_vae.architecture("train", 3, 32, None)), 64, 32)
+        time_sampling(Config(), vae.Autoencoder(**vae.architecture("train", 3, 32, None)), 64, 32)
         time_training(Config(), (32, 8, 8), best)
 
 

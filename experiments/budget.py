@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-import sample
-import stopwatch
-from experiments.common import as_flags
+from stochflow import sample, stopwatch
+
+from .common import as_flags
 
 WARM_UP, TIMED = 8, 24  # steps of a trial
 
@@ -40,11 +40,10 @@ def label_of(script: str) -> str:
 
 def call(script: str, options: dict[str, Any], folder: Path, split: str, sampler: dict[str, Any]) -> None:
     """Train in folder/run, and write the split's translations to folder."""
-    main = importlib.import_module(script).main
+    main = importlib.import_module(f"stochflow.{script}").main
     with redirect_stdout(sys.stderr):
         if script == "train":
             run = main(as_flags(options | {"out": folder / "run"}))
-            stopwatch.laps.pop("translating", None)  # the previews
             sample.main([str(run), *as_flags(sampler | {"out": folder, "split": split})])
         else:
             main(as_flags({"run": folder / "run"} | options | {"out": folder, "split": split}))

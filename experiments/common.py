@@ -5,13 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import config
-import metrics
-import runs
-import sample
-import tasks
-from files import scored
-from files.outputs import RECORD, read_record
+from stochflow import checkpoints, held_out, metrics, sample, scored, train
+from stochflow.outputs import RECORD, read_record
 
 Rows = dict[str, dict[str, Any]]  # a row's name -> its scores
 
@@ -30,7 +25,7 @@ def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
 
 def parser(description: str | None, without: Iterable[str]) -> argparse.ArgumentParser:
     """The flags of train.py, less those that the experiment sets itself."""
-    flags = config.parser(description, list(tasks.TASKS), without={*without, "out"})
+    flags = train.parser(description, without={*without, "out"})
     flags.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the runs and the results")
     add_scoring_flags(flags)
     return flags
@@ -51,8 +46,8 @@ def as_flags(options: dict[str, Any]) -> list[str]:
 def sampled(run: Path, split: str, **sampler: object) -> Path:
     """The folder with the run's outputs under those flags of sample.py. It is kept until the run changes."""
     out = run / "-".join([split, *(f"{name}_{value}" for name, value in sampler.items())])
-    if read_record(out, RECORD).get("training_step") != runs.load_checkpoint(run)["step"] or (
-        (run / runs.HELD_OUT).stat().st_mtime > (out / RECORD).stat().st_mtime
+    if read_record(out, RECORD).get("training_step") != checkpoints.load(run)["step"] or (
+        (run / held_out.FILE).stat().st_mtime > (out / RECORD).stat().st_mtime
     ):
         sample.main([str(run), *as_flags(sampler | {"out": out, "split": split})])
     return out

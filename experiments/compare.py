@@ -20,20 +20,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
+from stochflow.floweo import adapt
 
-import cli
-import metrics
-import pictures
-import runs
-import tasks
-from cli import UserError
-from config import Config, number
-from experiments import budget, common
-from experiments.ablation import RECIPE, STANDARD, papers_setting
-from files import held_out, scored, storage, survey
-from files.outputs import read_record
-from floweo import adapt
-from scores import fid, kid
+from stochflow import checkpoints, cli, held_out, image_sets, metrics, plots, scored, storage, tasks
+from stochflow.cli import UserError
+from stochflow.config import Config, number
+from stochflow.outputs import read_record
+
+from . import budget, common
+from .ablation import RECIPE, STANDARD, papers_setting
 
 DATA_OPTIONS = {"data", "root", "paired", "size", "bands", "max_train", "seed"}
 AUTOENCODER_SHARE = 0.25
@@ -88,22 +83,22 @@ def real_targets(config: Config, split: str, inception: str) -> dict[str, float]
     held, features = held_out.without_duplicates(dataset[split]), metrics.feature_extractor(inception)
     sets = dataset["train"]["target"].spread(len(held["source"])), held["target"]
     real, target = (features(scored.signed(images, held["target"])) for images in sets)
-    return {"fid": fid(real, target), "kid": kid(real, target)}
+    return {"fid": metrics.fid(real, target), "kid": metrics.kid(real, target)}
 
 
 def draw(path: Path, folders: dict[str, Path]) -> None:
     """The same sources through every method."""
     first = next(iter(folders.values()))
     rows = {"source": first / "source"} | {name: folder / "generated" for name, folder in folders.items()}
-    sets = {name: survey.as_they_are(folder) for name, folder in (rows | {"target": first / "target"}).items()}
+    sets = {name: image_sets.read_folder(folder) for name, folder in (rows | {"target": first / "target"}).items()}
     figure = Figure(figsize=(9, 0.95 * len(sets)))
     figure.subplots_adjust(0.17, 0.005, 0.995, 0.995, hspace=0.05)
     for ax, (name, images) in zip(figure.subplots(len(sets)), sets.items(), strict=True):
         black_white = sets["source" if name == "source" else "target"].black_white
-        ax.imshow(np.concatenate(pictures.to_rgb(images.first(pictures.COLUMNS).pixels(), black_white), axis=1))
+        ax.imshow(np.concatenate(plots.to_rgb(images.first(plots.COLUMNS).pixels(), black_white), axis=1))
         ax.text(-0.01, 0.5, name, ha="right", va="center", transform=ax.transAxes)
         ax.set_axis_off()
-    pictures.save(figure, path)
+    plots.save(figure, path)
 
 
 def save(out: Path, results: dict[str, Any]) -> None:
@@ -130,7 +125,7 @@ def run_method(name: str, flags: dict[str, Any], out: Path, results: dict[str, A
         row["memory"] = costs["memory"]
         row["seconds"] = costs["pace"] * options["steps"] + ("vae_steps" in options) * AUTOENCODER_SHARE * seconds
     if settings["masks"]:
-        test = adapt.prepare(run, runs.load_checkpoint(run)["options"], split)
+        test = adapt.prepare(run, checkpoints.load(run)["options"], split)
         row["downstream"] = adapt.compare_folder(test, out / name)
     results["rows"][name] = row
     save(out, results)

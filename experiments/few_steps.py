@@ -14,15 +14,10 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-import cli
-import flows
-import pictures
-import runs
-import solvers
-from config import COUNT
-from experiments import bench, common
-from files import held_out
-from flows import Sampler
+from stochflow import cli, held_out, plots, sample
+from stochflow.config import COUNT
+
+from . import bench, common
 
 TIMED = 64  # images
 
@@ -30,7 +25,7 @@ TIMED = 64  # images
 def draw(path: Path, rows: common.Rows, reference: float) -> None:
     figure = Figure(figsize=(5.5, 3.4), layout="constrained")
     ax = figure.subplots()
-    for solver in solvers.ODE_SOLVERS:
+    for solver in sample.ODE_SOLVERS:
         own = sorted((row["nfe"], row["fid"]) for row in rows.values() if row["solver"] == solver)
         ax.plot([nfe for nfe, _ in own], [fid for _, fid in own], "o-", label=solver)
     ax.axhspan(0.95 * reference, 1.05 * reference, color="0.9", label="within 5% of 100 NFE")
@@ -39,7 +34,7 @@ def draw(path: Path, rows: common.Rows, reference: float) -> None:
     ax.set_xticks(ticks, list(map(str, ticks)))
     ax.minorticks_off()
     ax.legend(frameon=False)
-    pictures.save(figure, path)
+    plots.save(figure, path)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -48,18 +43,17 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--nfe", type=COUNT, nargs="+", default=[2, 4, 10], help="default: 2 4 10")
     common.add_scoring_flags(parser)
     args = parser.parse_args(argv)
-    checkpoint = runs.load_checkpoint(args.run)
-    flow, split = flows.load_flow(args.run, checkpoint), held_out.load(args.run, args.split)
-    tries = [(name, nfe // Sampler(name, 1).nfe) for nfe in args.nfe for name in solvers.ODE_SOLVERS]
+    flow, split = sample.load(args.run), held_out.load(args.run, args.split)
+    tries = [(name, nfe // sample.Sampler(name, 1).nfe) for nfe in args.nfe for name in sample.ODE_SOLVERS]
     samplers = {
-        f"{name}, {steps} step{'s' * (steps > 1)}": Sampler(name, steps, kappa=checkpoint["options"]["kappa"])
+        f"{name}, {steps} step{'s' * (steps > 1)}": sample.Sampler(name, steps, kappa=flow.options["kappa"])
         for name, steps in [*tries, ("heun", 50)]
         if steps
     }
     images = split["source"].first(TIMED)
 
-    def translate(sampler: Sampler) -> None:
-        deque(flows.translate(flow, images, split["target"].dtype, sampler), maxlen=0)
+    def translate(sampler: sample.Sampler) -> None:
+        deque(sample.translate(flow, sampler, images), maxlen=0)
 
     rows: common.Rows = {}
     with redirect_stdout(sys.stderr):

@@ -17,21 +17,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from stochflow.floweo import adapt, report
 
-import autoencoders
-import cli
-import couplings
-import flows
-import latents
-import metrics
-import runs
-import tasks
-import train
-from cli import UserError, note
-from experiments import common
-from files import held_out, storage
-from floweo import adapt, report
-from tasks.tiles import TUNED_DECODER
+from stochflow import (
+    autoencoders,
+    checkpoints,
+    cli,
+    held_out,
+    interpolants,
+    latents,
+    metrics,
+    runs,
+    sample,
+    storage,
+    tasks,
+    train,
+    vae,
+)
+from stochflow.cli import UserError, note
+from stochflow.tasks.tiles import TUNED_DECODER
+
+from . import common
 
 SHOWN = ["miou", "macc", "ap_macro", "f1_macro", "fid", "lpips"]
 
@@ -47,21 +53,22 @@ def row(scores: dict[str, Any], case: str = "adapted") -> dict[str, float]:
 
 
 def draw_pairings(run: Path, split: str, path: Path) -> None:
-    codec = flows.load_flow(run, runs.load_checkpoint(run)).codec
+    codec = sample.load(run).codec
     x0, x1 = (latents.encode(codec, x.first(32).pixels(), side) for side, x in held_out.load(run, split).items())
     drawn = torch.randperm(len(x0), generator=torch.Generator().manual_seed(0))
-    transported = couplings.ot(x0, x1, torch.zeros(len(x0)))
+    transported = interpolants.ot_coupling(x0, x1, torch.zeros(len(x0)))
     report.draw_pairings(path, {"independent": drawn, "minibatch OT": transported, "paired": torch.arange(len(x0))})
 
 
-def with_decoder(run: Path, tiny: autoencoders.Start, steps: int) -> Path:
+def with_decoder(run: Path, tiny: autoencoders.Source, steps: int) -> Path:
     """A copy of the run whose decoder is tuned for that many steps. The encoder never changes, so one flow serves."""
-    checkpoint, copy = runs.load_checkpoint(run), run / f"decoder-{steps}"
+    checkpoint, copy = checkpoints.load(run), run / f"decoder-{steps}"
     options = replace(tasks.stored_config(checkpoint["options"]), vae_steps=steps)
-    scales = latents.from_plain(checkpoint["codec"], None).scales
+    codec = latents.load_codec(checkpoint["codec"], None)
     copy.mkdir(exist_ok=True)
-    runs.save_autoencoder(copy, autoencoders.obtain(tiny, options, tasks.load(options)["train"], scales))
-    for name in (runs.CHECKPOINT, runs.HELD_OUT):
+    images = autoencoders.TrainingImages(tasks.load(options)["train"], codec.scales, codec.channels)
+    runs.save_autoencoder(copy, vae.load_or_train(tiny, images, options))
+    for name in (checkpoints.FILE, held_out.FILE):
         shutil.copyfile(run / name, copy / name)
     return copy
 
@@ -73,12 +80,12 @@ def main(argv: Sequence[str]) -> None:
     out, split, inception, tiny = (flags.pop(name) for name in ("out", "split", "inception", "tiny"))
 
     def trained(name: str, **changes: Any) -> Path:
-        return train.run_all(tasks.configure(flags | {"paired": True, "out": str(out / name)} | changes))
+        return train.train(tasks.configure(flags | {"paired": True, "out": str(out / name)} | changes))
 
     with redirect_stdout(sys.stderr):
         metrics.feature_extractor(inception)  # a missing download should not wait for hours of training
         paired = trained("paired", coupling="paired")
-        options = runs.load_checkpoint(paired)["options"]
+        options = checkpoints.load(paired)["options"]
         test = adapt.prepare(paired, options, split)
         draw_pairings(paired, split, out / "pairings.png")
 

@@ -17,31 +17,25 @@ from typing import Any
 from unittest import mock
 
 import torch
+from stochflow.baselines import command
 from torch import Tensor
 
-import cli
-import flows
-import latents
-import metrics
-import solvers
-import start
-import stopwatch
-import tasks
-import train
-from cli import UserError
-from config import Config, number
-from experiments import common, rival
-from files import held_out, outputs
+from stochflow import cli, latents, metrics, sample, start, stopwatch, tasks, train
+from stochflow.cli import UserError
+from stochflow.config import Config, number
+
+from . import common, rival
 
 BATCH, LR, HEUN_STEPS = 16, 1e-3, 20
 
 
 def train_rival(config: Config, seconds: float, out: Path, split: str) -> dict[str, Any]:
-    """Writes its outputs to `out`."""
+    """Train TorchCFM for that long, write its outputs to `out`, and return its steps and seconds."""
     with start.open_run(replace(config, vae="none", vae_steps=0, out=str(out / "run")), "torchcfm", signed=True) as run:
-        sides = latents.encode_once(run.codec, run.dataset["train"], classes=())
+        codec = train.prepare_codec(run)
+        sides = latents.encode_split(codec, run.dataset["train"], classes=())
         torch.manual_seed(config.seed)
-        model = rival.make_unet(sides[0].x.shape[2:], width=32, multiples=(1, 2, 2), blocks=1, attention=0)
+        model = rival.make_unet(sides[0].shape, width=32, multiples=(1, 2, 2), blocks=1, attention=0)
         (step, ema), laps = rival.make_step(model, sides, BATCH, LR, ot=True), stopwatch.laps["torchcfm"]
         spent = 0.0
         while spent < seconds:
@@ -51,19 +45,16 @@ def train_rival(config: Config, seconds: float, out: Path, split: str) -> dict[s
 
         @torch.no_grad()
         def move(x0: Tensor, *_: object) -> Tensor:
-            return flows.last(solvers.heun(lambda x, t: ema(t, x), x0, solvers.linear_grid(HEUN_STEPS).to(x0.device)))
+            return sample.last(sample.heun(lambda x, t: ema(t, x), x0, sample.linear_grid(HEUN_STEPS).to(x0.device)))
 
-        held = held_out.without_duplicates(run.dataset[split])
-        generated = flows.carry(run.codec, held["source"], held["target"].dtype, move, config.seed)
-        record = {"method": "torchcfm", "nfe": 2 * HEUN_STEPS, "split": split}
-        outputs.write_all(out, run.folder, record, [held["source"]], generated, held)
+        command.translate_split(run, codec, move, out, {"method": "torchcfm", "nfe": 2 * HEUN_STEPS, "split": split})
     return {"steps": len(laps), "seconds": spent}
 
 
 def train_ours(config: Config, out: Path) -> dict[str, Any]:
     """The whole of train.py on the clock, from the files, with an empty cache."""
     with mock.patch.dict(os.environ, STOCHFLOW_CACHE=str(out / "cache")), stopwatch.lap("train.py"):
-        train.run_all(replace(config, out=str(out)))
+        train.train(replace(config, out=str(out)))
     return {"steps": config.steps, "seconds": stopwatch.laps["train.py"][-1]}
 
 

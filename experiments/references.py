@@ -14,17 +14,12 @@ from pathlib import Path
 
 from torch import Tensor
 
-import cli
-import flows
-import latents
-import metrics
-import runs
-import tasks
-from data import Images, repeat_channels, rounded
-from experiments import common
-from files import held_out, scored
-from scales import denormalise, normalise
-from scores import fid, mse
+from stochflow import cli, held_out, latents, metrics, sample, scored, tasks
+from stochflow.data import Images
+from stochflow.normalisation import denormalise, normalise
+from stochflow.transforms import repeat_channels, rounded
+
+from . import common
 
 
 def main(argv: Sequence[str]) -> None:
@@ -32,11 +27,10 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("run", type=Path, help="a run whose training data is still where it was")
     common.add_scoring_flags(parser)
     args = parser.parse_args(argv)
-    checkpoint = runs.load_checkpoint(args.run)
-    codec = flows.load_flow(args.run, checkpoint).codec
-    split = held_out.without_duplicates(held_out.load(args.run, args.split))
+    flow, split = sample.load(args.run), held_out.load_for_sampling(args.run, args.split)
+    codec = flow.codec
     source, target = split["source"], split["target"]
-    real = tasks.load(tasks.stored_config(checkpoint["options"]))["train"]["target"]
+    real = tasks.load(tasks.stored_config(flow.options))["train"]["target"]
     real = real.spread(len(source))  # as many as sample.py makes: FID depends on that
 
     def copy(name: str) -> Tensor:
@@ -52,10 +46,10 @@ def main(argv: Sequence[str]) -> None:
     sets = {"floor": as_saved(real.read, real.names), "autoencoder": as_saved(copy, real.names)}
     sets["rescaled"] = as_saved(rescale, source.names)
     features = metrics.feature_extractor(args.inception)
-    scores = {name: fid(features(x), features(scored.signed(target, target))) for name, x in sets.items()}
+    scores = {name: metrics.fid(features(x), features(scored.signed(target, target))) for name, x in sets.items()}
     if "truth" in split:
         truth = scored.signed(split["truth"], target)
-        scores["mse_truth_rescaled"] = metrics.mean_over_pairs(mse, sets["rescaled"], truth)
+        scores["mse_truth_rescaled"] = metrics.mean_over_pairs(metrics.mse, sets["rescaled"], truth)
     print(json.dumps(scores | {"n": len(real), "n_target": len(target), "inception": args.inception}))
 
 

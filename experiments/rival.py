@@ -12,10 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import devices
-import loop
-from cli import need
-from latents import Latents
+from stochflow import devices, train
+from stochflow.cli import need
+from stochflow.latents import Latents
 
 
 def make_unet(shape: Sequence[int], width: int, multiples: Sequence[int], blocks: int, attention: int) -> nn.Module:
@@ -45,7 +44,7 @@ def make_step(
         F.mse_loss(model(t, x_t), velocity).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()
-        loop.update_ema(ema, model, next(counter))
+        train.update_ema(ema, model, next(counter))
         torch.set_float32_matmul_precision(precision)
 
     return step, ema

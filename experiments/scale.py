@@ -19,10 +19,8 @@ from unittest import mock
 import numpy as np
 import torch
 
-import cli
-import metrics
-import train
-from files.formats import write_image
+from stochflow import cli, metrics, train
+from stochflow.formats import write_image
 
 SIDE, COUNTS = 128, (2000, 20_000)
 SMALL = "--vae-width 4 --vae-steps 10 --width 8 --epochs 1"  # so that the networks' own memory hides nothing

@@ -22,23 +22,30 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-import cli
-import data
-import devices
-import flows
-import guidance
-import runs
-import sample
-import tasks
-from cli import UserError, note
-from config import COUNT
-from data import Images
-from files import held_out, scored, survey
-from files.listing import output_names
-from files.outputs import ADAPT_PICTURE, RECORD, read_record
-from floweo import accuracy, answers, predictor, report
-from floweo.answers import Legend
-from floweo.predictor import Predictor
+from stochflow import (
+    checkpoints,
+    class_labels,
+    cli,
+    data,
+    devices,
+    held_out,
+    image_sets,
+    sample,
+    sampling_options,
+    scored,
+    tasks,
+    transforms,
+)
+from stochflow.checkpoints import Options
+from stochflow.cli import UserError, note
+from stochflow.config import COUNT
+from stochflow.data import Images
+from stochflow.listing import output_names
+from stochflow.outputs import ADAPT_PICTURE, RECORD, read_record
+
+from . import accuracy, answers, predictor, report
+from .answers import Legend
+from .predictor import Predictor
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,7 @@ class Test:
     target: Images
 
     def score(self, batches: Iterable[Images], scenes: Images) -> dict[str, Any]:
-        """The batches show those scenes, under the same names."""
+        """The model's scores on the batches, against the masks of the `scenes` that have the same names."""
         found = ((self.legend.answers(replace(scenes, names=b.names)), self.predict(b.pixels())) for b in batches)
         if self.legend.multi_label:
             truth, logits = map(torch.cat, zip(*found, strict=True))
@@ -64,12 +71,13 @@ class Test:
 
 def prepare(
     run: Path,
-    options: runs.Plain,
+    options: Options,
     split: str,
     model: Path | None = None,
     steps: int | None = None,
     ignored: Sequence[int] = (),
 ) -> Test:
+    """The frozen model, ours or the exported `model`, with a run's held-out scenes and their masks."""
     dataset = tasks.load(replace(tasks.stored_config(options), max_train=None))
     for side, stored in held_out.load(run, split).items():
         if stored.names != dataset[split][side].names:  # then the flow may have trained on what is held out now
@@ -89,24 +97,24 @@ def unadapted(source: Images, target: Images) -> Images:
     (black, white), (low, high) = source.black_white, target.black_white
 
     def read(name: str) -> torch.Tensor:
-        image = data.repeat_channels(source.read(name)[None], target.shape[0])[0]
+        image = transforms.repeat_channels(source.read(name)[None], target.shape[0])[0]
         return image if same else low + (image - black) * (high - low) / (white - black)
 
     return replace(source, read=read, shape=target.shape, dtype=target.dtype)
 
 
-def translated(test: Test, flow: flows.Flow, sampler: flows.Sampler) -> Iterable[Images]:
-    """Rounded, as sample.py would save them."""
-    (source,) = guidance.aim([test.source], test.target, flow.classes, None, sampler.seed)
+def translated(test: Test, flow: sample.Flow, sampler: sample.Sampler) -> Iterable[Images]:
+    """The translations of the test's sources, rounded as sample.py would save them."""
+    source = class_labels.assign_to_split({"source": test.source, "target": test.target}, None, sampler.seed)
     with tqdm(desc="translating", total=len(source), unit="image", leave=False) as bar:
-        for batch in flows.translate(flow, source, test.target.dtype, sampler):
-            yield data.in_memory(data.rounded(batch.pixels(), batch.dtype), batch.names, batch.dtype)
+        for batch in sample.translate(flow, sampler, source):
+            yield data.in_memory(transforms.rounded(batch.pixels(), batch.dtype), batch.names, batch.dtype)
             bar.update(len(batch))
 
 
 def read_outputs(folder: Path, test: Test) -> Images:
-    """Under the names of their sources."""
-    generated = survey.as_they_are(folder / "generated" if (folder / "generated").is_dir() else folder)
+    """The outputs in a folder, under the names of their sources."""
+    generated = image_sets.read_folder(folder / "generated" if (folder / "generated").is_dir() else folder)
     if scored.describe(generated) != scored.describe(test.target):
         raise UserError(
             f"the outputs are {scored.describe(generated)}, and the targets {scored.describe(test.target)}."
@@ -119,6 +127,7 @@ def read_outputs(folder: Path, test: Test) -> Images:
 
 
 def compare(test: Test, adapted: Iterable[Images], picture: Path) -> dict[str, Any]:
+    """The frozen model's scores on the sources, the adapted images and the targets. It draws the picture too."""
     size, raw, first = devices.batch_size(test.target.shape), unadapted(test.source, test.target), list[Images]()
 
     def noting(batches: Iterable[Images]) -> Iterable[Images]:
@@ -130,14 +139,14 @@ def compare(test: Test, adapted: Iterable[Images], picture: Path) -> dict[str, A
     scores = {"no_adaptation": test.score(raw.batches(size), test.source)}
     scores["adapted"] = test.score(noting(adapted), test.source)
     scores["upper_bound"] = test.score(test.target.batches(size), test.target)
-    shown = {"source": raw, "translated": data.joined(first), "target": test.target}
+    shown = {"source": raw, "translated": data.concatenate(first), "target": test.target}
     report.draw(picture, {k: x.first(report.COLUMNS) for k, x in shown.items()}, test.target, test.predict, test.legend)
     note(f"Picture: {picture}")
     return scores
 
 
 def compare_folder(test: Test, folder: Path) -> dict[str, Any]:
-    """The same for an output folder, which gets the picture."""
+    """The frozen model's three scores with an output folder as the adapted images. The picture goes there."""
     return compare(test, read_outputs(folder, test).batches(), folder / ADAPT_PICTURE)
 
 
@@ -153,7 +162,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--ignore", type=answers.mask_value, action="append", default=[], help="a mask's value or #rrggbb"
     )
-    sample.add_sampler_flags(parser)
+    sampling_options.add_solver_flags(parser, sample.solver_names())
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parser.parse_args(argv)
 
@@ -161,9 +170,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 def main(argv: Sequence[str]) -> None:
     args = parse(argv)
     run, outputs = args.run, args.outputs
-    if not (run / runs.CHECKPOINT).exists() and (run / RECORD).exists():
+    if not (run / checkpoints.FILE).exists() and (run / RECORD).exists():
         run, outputs = run.resolve() / read_record(run, RECORD)["run"], run
-    record, checkpoint = read_record(outputs, RECORD), runs.load_checkpoint(run)
+    record, checkpoint = read_record(outputs, RECORD), checkpoints.load(run)
     if record.get("reverse"):
         raise UserError(f"{outputs} goes from the targets to the sources, and the frozen model knows only targets.")
     options, split = checkpoint["options"], args.split or record.get("split") or "test"
@@ -171,13 +180,13 @@ def main(argv: Sequence[str]) -> None:
         options |= {"root" if options["data"] in tasks.TASKS else "data": str(args.data)}
     elif not Path(where := options["root"] or options["data"]).exists() and where not in tasks.TASKS:
         raise UserError(f"the masks are in the run's data, which is no longer at {where}. Give its place as --data.")
-    sampler = sample.choose_sampler(options, vars(args))
+    sampler = sample.choose_sampler(options, sampling_options.given(args))
 
     test = prepare(run, options, split, args.model, args.model_steps, args.ignore)
     if outputs:
         adapted: Iterable[Images] = read_outputs(outputs, test).batches(devices.batch_size(test.target.shape))
     else:
-        adapted = translated(test, flows.load_flow(run, checkpoint), sampler)
+        adapted = translated(test, sample.load(run), sampler)
     # Among someone else's outputs, the picture would pass for one of them.
     scores = compare(test, adapted, (outputs if record else run) / ADAPT_PICTURE)
     print(json.dumps(scores | {"n": len(test.source), "split": split}) if args.json else report.table(scores))

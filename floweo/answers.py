@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cli import UserError, note
-from data import Images, centre_square, in_parallel
-from floweo.accuracy import IGNORED
+from stochflow.cli import UserError, note
+from stochflow.data import Images, in_parallel
+from stochflow.transforms import centre_square
+
+from .accuracy import IGNORED
 
 MOST_CLASSES = 64
 

@@ -13,15 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import devices
-import loop
-import views
-from cli import UserError
-from data import Images
-from files import storage
-from floweo.accuracy import IGNORED
-from floweo.answers import Legend
-from scales import fit_scale, normalise
+from stochflow import devices, loop, optim, storage, views
+from stochflow.cli import UserError
+from stochflow.data import Images
+from stochflow.normalisation import fit_scale, normalise
+
+from .accuracy import IGNORED
+from .answers import Legend
 
 BATCH, LR, SEED = 16, 3e-3, 0
 
@@ -60,34 +58,32 @@ def loss(logits: Tensor, answers: Tensor) -> Tensor:
 
 
 def trained(train: Images, legend: Legend, steps: int) -> Predictor:
-    """Trained once for these images and answers, and then frozen."""
+    """Our own model, trained once for these images and their answers, and then frozen."""
     torch.manual_seed(SEED)
     (channels, side, _), scale = train.shape, fit_scale(train.spread(4096).summary)
     network = devices.place(Network(channels, side, legend))
     answers = [storage.digest(legend.answers(batch)) for batch in train.batches()]
     key = storage.digest(train.fingerprint(), answers, asdict(legend), steps, Path(__file__).read_bytes())
-    unfinished = storage.cache_folder("predictors") / f"{key}.unfinished.pt"
 
-    def fit() -> dict[str, Tensor]:
+    def fit(unfinished: Path) -> dict[str, Tensor]:
         optimiser = torch.optim.AdamW(network.parameters(), fused=True)
-        parts = {"network": network, "optimiser": optimiser}
-        for step in loop.resumable("downstream model", parts, unfinished, steps, SEED, every=500):
+        state = {"network": network, "optimiser": optimiser}
+        for step in loop.resumable_steps("downstream model", state, unfinished, steps, SEED, every=500):
             batch, view = train.take(torch.randint(len(train), (BATCH,)).tolist()), views.draw(side, side, flips=True)
-            x, right = view.of(normalise(batch.pixels(), scale)), legend.answers(batch)
+            x, right = view.apply(normalise(batch.pixels(), scale)), legend.answers(batch)
             with devices.mixed_precision():
                 logits = network(devices.send(x))
-            right = right if legend.multi_label else view.of(right)
-            loop.minimise(optimiser, loss(logits, devices.send(right)), LR * loop.warm_up(step) * (1 - step / steps))
+            right = right if legend.multi_label else view.apply(right)
+            optim.minimise(optimiser, loss(logits, devices.send(right)), LR * optim.warm_up(step) * (1 - step / steps))
         return network.state_dict()
 
-    network.load_state_dict(storage.cached("predictors", key, fit))
-    unfinished.unlink(missing_ok=True)
+    network.load_state_dict(storage.cached_training("predictors", key, fit))
     network.eval().requires_grad_(False)
     return lambda pixels: network(devices.send(normalise(pixels, scale))).cpu()
 
 
 def exported(path: Path, legend: Legend) -> Predictor:
-    """A file from torch.export.save. It is a program: open only one that you trust."""
+    """The user's model, from a file of torch.export.save. That is a program: open only one that you trust."""
     try:
         with path.open("rb") as file:
             model = torch.export.load(file).module()

@@ -8,11 +8,12 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from torch import Tensor
 
-import pictures
-from data import Images
-from floweo.accuracy import IGNORED
-from floweo.answers import Legend
-from floweo.predictor import Predictor
+from stochflow import plots
+from stochflow.data import Images
+
+from .accuracy import IGNORED
+from .answers import Legend
+from .predictor import Predictor
 
 CASES = {"no_adaptation": "no adaptation", "adapted": "adapted", "upper_bound": "upper bound"}
 NAMES = {"miou": "mIoU", "macc": "mAcc", "iou": "IoU", "acc": "Acc", "ap": "AP", "f1": "F1"}
@@ -53,11 +54,11 @@ def draw(path: Path, shown: dict[str, Images], real: Images, predict: Predictor,
 
     for i, (kind, images) in enumerate(shown.items()):
         axes[2 * i, 0].set_ylabel(kind)
-        for ax, image in zip(axes[2 * i], pictures.to_rgb(images.pixels(), real.black_white), strict=False):
+        for ax, image in zip(axes[2 * i], plots.to_rgb(images.pixels(), real.black_white), strict=False):
             ax.imshow(image, interpolation="nearest")
         show(axes[2 * i + 1], "prediction", predict(images.pixels()), strengths=True)
     show(axes[6], "truth", legend.answers(shown["source"]), strengths=False)
-    pictures.save(figure, path)
+    plots.save(figure, path)
 
 
 def draw_pairings(path: Path, partners: dict[str, Tensor]) -> None:
@@ -67,4 +68,4 @@ def draw_pairings(path: Path, partners: dict[str, Tensor]) -> None:
         right = (sources == torch.arange(len(sources))).float().mean()
         ax.imshow(torch.eye(len(sources))[sources].numpy(), cmap="gray_r")
         ax.set(title=f"{name}: {right:.0%} true pairs", xlabel="source", ylabel="target")
-    pictures.save(figure, path)
+    plots.save(figure, path)

@@ -19,33 +19,37 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-import cli
-import data
-import devices
-import flows
-import latents
-import runs
-import sample
-import solvers
-from cli import UserError, need, note
-from data import Images
-from files import formats, held_out, storage, survey
-from flows import Flow, Sampler
+from stochflow import (
+    class_labels,
+    cli,
+    devices,
+    formats,
+    latents,
+    sample,
+    sampling_options,
+    storage,
+    survey,
+    transforms,
+)
+from stochflow.cli import UserError, need, note
+from stochflow.data import Domain
 
 GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)  # scale, tie points, matrix, three for the CRS, RPCs
 
 
-def tile_noise(flow: Flow, row: int, column: int, side: int, seed: int) -> Tensor:
-    """A tile is four squares of that side. Each square has its own noise, in whichever tile it lies."""
+def tile_noise(channels: int, row: int, column: int, side: int, seed: int) -> Tensor:
+    """The noise of a tile, which is four squares of that side. A square has the same noise in every tile."""
 
     def square(*place: int) -> Tensor:
         generator = torch.Generator().manual_seed(storage.seed_from(seed, *place))
-        return torch.randn(flow.model.stem.in_channels, side, side, generator=generator)
+        return torch.randn(channels, side, side, generator=generator)
 
     return torch.cat([torch.cat([square(r, c) for c in (column, column + 1)], dim=2) for r in (row, row + 1)], dim=1)
 
 
-def blend(flow: Flow, sampler: Sampler, scene: Tensor, size: int, scale: float = 1, label: int = 0) -> Tensor:
+def blend(
+    flow: sample.Flow, sampler: sample.Sampler, scene: Tensor, size: int, scale: float = 1, label: int = 0
+) -> Tensor:
     """A scene (C, H, W) to its translation. The network sees tiles of about `size`, enlarged by `scale`."""
     factor = flow.codec.vae.factor if flow.codec.vae else 1
     half = math.ceil(size / 2 / factor)  # of a tile, in the flow's space
@@ -64,20 +68,28 @@ def blend(flow: Flow, sampler: Sampler, scene: Tensor, size: int, scale: float =
     weight, count = torch.zeros_like(total[:1]), devices.batch_size((size, size))
     for i in tqdm(range(0, len(places), count), "translating", unit="batch", mininterval=1):
         batch = places[i : i + count]
-        x0 = latents.encode(flow.codec, torch.stack([data.resize(tile(scene, *at), size) for at in batch]), "source")
-        z = devices.send(torch.stack([tile_noise(flow, *at, half, sampler.seed) for at in batch]))
-        x1 = flows.transport(flow, sampler, x0, devices.send(torch.full((len(batch),), label)), z.expand_as)
+        x0 = latents.encode(
+            flow.codec, torch.stack([transforms.resize(tile(scene, *at), size) for at in batch]), "source"
+        )
+        z = devices.send(torch.stack([tile_noise(x0.shape[1], *at, half, sampler.seed) for at in batch]))
+        x1 = sample.last(
+            sample.trajectory(flow, sampler, x0, devices.send(torch.full((len(batch),), label)), z.expand_as)
+        )
         for place, image in zip(batch, latents.decode(flow.codec, x1, (size, size)), strict=True):
-            tile(total, *place).add_(window * data.resize(image, 2 * stride))
+            tile(total, *place).add_(window * transforms.resize(image, 2 * stride))
             tile(weight, *place).add_(window)
     return total.div_(weight)[:, :height, :width]
 
 
-def read_scene(path: Path, like: Images) -> Tensor:
-    """Prepared as the run's sources were, at its own size."""
-    entry = survey.Entry(path.name, (path,), lambda: data.load(path, like.recipe.bands))  # unused bands cost no memory
-    image, dtype = survey.follow(entry, replace(like.recipe, bands=None))
-    facts = survey.Facts(len(image), image.shape[1], image.shape[2], dtype.name, data.is_gray(image), False, False, "")
+def read_scene(path: Path, like: Domain) -> Tensor:
+    """A scene's file, prepared as the run's sources were but at its own size."""
+    entry = survey.Entry(
+        path.name, (path,), lambda: transforms.load(path, like.recipe.bands)
+    )  # unused bands cost no memory
+    image, dtype = survey.read_entry(entry, replace(like.recipe, bands=None))
+    facts = survey.Facts(
+        len(image), image.shape[1], image.shape[2], dtype.name, transforms.is_gray(image), False, False, ""
+    )
     survey.require_alike([(entry, facts)], like.shape[0], like.recipe.file_dtype or like.dtype, "the run's source")
     return image if len(image) == like.shape[0] else image[:1].expand(like.shape[0], -1, -1)
 
@@ -93,14 +105,16 @@ def geo_tags(path: Path) -> list[tuple[Any, ...]]:
         return [(code, kind, count, tags[code].value, True) for code, kind, count, *_ in found]
 
 
-def translate_scene(flow: Flow, sampler: Sampler, scene: Tensor, split: data.Split, label: int) -> np.ndarray:
-    """(H, W, C) in the target's number type, with the scene's own no-data."""
-    size = split["source"].shape[-1]
-    scale = size / (split["source"].recipe.file_side or size)
+def translate_scene(flow: sample.Flow, sampler: sample.Sampler, scene: Tensor, label: int) -> np.ndarray:
+    """A scene's translation (H, W, C) in the target's number type, with the scene's own no-data."""
+    size = flow.domains["source"].shape[-1]
+    scale = size / (flow.domains["source"].recipe.file_side or size)
     if scale != 1:
         note(f"Translating at {scale:g} times the scene's resolution, as in training. The output has the scene's size.")
     image = blend(flow, sampler, scene, size, scale, label).masked_fill_(scene.isnan().all(dim=0), torch.nan)
-    return np.ma.concatenate([data.to_array(band, split["target"].dtype) for band in image.split(1)], axis=2)
+    return np.ma.concatenate(
+        [transforms.to_array(band, flow.domains["target"].dtype) for band in image.split(1)], axis=2
+    )
 
 
 def main(argv: Sequence[str]) -> None:
@@ -111,22 +125,21 @@ def main(argv: Sequence[str]) -> None:
     )
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.tif")
     parser.add_argument("--class", dest="label", metavar="NAME", help="for a run with classes (default: no label)")
-    sample.add_sampler_flags(parser)
+    sampling_options.add_solver_flags(parser, sample.solver_names())
     args = parser.parse_args(argv)
     if args.out.exists() or args.out.suffix.lower() not in (".tif", ".tiff"):
         raise UserError(f"--out {args.out} must be a .tif file that does not exist yet.")
-    checkpoint = runs.load_checkpoint(args.run)
-    sampler, flow = sample.choose_sampler(checkpoint["options"], vars(args)), flows.load_flow(args.run, checkpoint)
-    if sampler.solver not in solvers.ODE_SOLVERS:
+    flow = sample.load(args.run)
+    sampler = sample.choose_sampler(flow.options, sampling_options.given(args))
+    if sampler.solver not in sample.ODE_SOLVERS:
         raise UserError("under an SDE, overlapping tiles would not agree. Use --solver euler or heun.")
-    label = flow.classes.index(sample.find_class(args.label, flow.classes)) + 1 if args.label else 0
-    split = held_out.load(args.run, "test")
-    scene, tags = read_scene(args.scene, split["source"]), geo_tags(args.scene)
+    label = flow.classes.index(name) + 1 if (name := class_labels.find_class(args.label, flow.classes)) else 0
+    scene, tags = read_scene(args.scene, flow.domains["source"]), geo_tags(args.scene)
     if not tags:
         note(f"{args.scene} has no georeferencing in it, so the output has none.")
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with storage.replacing(args.out) as file:
-        formats.write_tiff(file, translate_scene(flow, sampler, scene, split, label), tags)
+        formats.write_tiff(file, translate_scene(flow, sampler, scene, label), tags)
     print(f"Scene: {args.out}")
 
 

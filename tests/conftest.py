@@ -1,20 +1,22 @@
+import itertools
 import json
+import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-import autoencoders
-import data
-import metrics
-import perceptual
-import train
-import train_published
-import vae
-from files import weights
-from latents import Latents
+from stochflow import (
+    metrics,
+    train,
+    transforms,
+    vae,
+)
+from stochflow.latents import Latents
+from stochflow.pretrained import fine_tuning, lpips, weights
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "image-cases"
@@ -61,6 +63,15 @@ def fit(*arguments):
     return train.main([*TINY, *map(str, arguments)])
 
 
+def stop_after(updates, main, *arguments, number=signal.SIGTERM):
+    """Call a command's main, and signal it after that many updates of any network, as a scheduler would."""
+    count = itertools.count(1)
+    hook = register_optimizer_step_post_hook(lambda *_: signal.raise_signal(number) if next(count) == updates else None)
+    with hook, pytest.raises(SystemExit) as stop:
+        main(*arguments)
+    assert stop.value.code == 128 + number
+
+
 def contents(folder):
     return {p.relative_to(folder).as_posix(): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
@@ -83,7 +94,7 @@ def quick_features(monkeypatch):
     """A 2 x 2 thumbnail in place of Inception, and no LPIPS. test_networks.py checks both; the slow tests run them."""
 
     def thumbnail(images):
-        return torch.nn.functional.adaptive_avg_pool2d(data.repeat_channels(images.pixels(), 3), 2).flatten(1)
+        return torch.nn.functional.adaptive_avg_pool2d(transforms.repeat_channels(images.pixels(), 3), 2).flatten(1)
 
     monkeypatch.setattr(metrics, "feature_extractor", lambda _: thumbnail)
     monkeypatch.setattr(metrics, "lpips_function", lambda: None)
@@ -112,10 +123,10 @@ def narrow_published(monkeypatch):
         def __init__(self, **shape):
             super().__init__(**{"width": 4} | shape)
 
-    monkeypatch.setattr(autoencoders, "Autoencoder", Narrow)
-    monkeypatch.setattr(perceptual, "STAGES", [(4, depth) for _, depth in perceptual.STAGES])
+    monkeypatch.setattr(vae, "Autoencoder", Narrow)
+    monkeypatch.setattr(lpips, "STAGES", [(4, depth) for _, depth in lpips.STAGES])
     monkeypatch.setattr(weights, "lpips", lambda: weights.as_lpips(published_files.loss_tensors()))
-    monkeypatch.setattr(train_published, "BATCH", 2)
-    monkeypatch.setattr(train_published, "TINY_BATCH", 2)
+    monkeypatch.setattr(fine_tuning, "BATCH", 2)
+    monkeypatch.setattr(fine_tuning, "TINY_BATCH", 2)
     published_files.install_kl_f4(Narrow())
     published_files.install_taesd3()

@@ -18,9 +18,9 @@ from unittest.mock import MagicMock
 
 import seeded
 import torch
+from stochflow.vae import Autoencoder
 
-from features import Inception
-from vae import Autoencoder
+from stochflow.pretrained.inception import Inception
 
 
 def without_init(*packages):

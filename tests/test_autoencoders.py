@@ -2,34 +2,34 @@
 
 import math
 import os
-import signal
 
 import published_files
 import pytest
 import seeded
 import torch
-from conftest import ORACLES, fit, make_folder
+from conftest import ORACLES, fit, make_folder, stop_after
+from stochflow.vae import Autoencoder, build, load_or_train
 
-import autoencoders
-import flows
-import latents
-import loop
-import runs
-import train_published
-from cli import UserError
-from config import Config
-from files import storage, weights
-from perceptual import LPIPS
-from vae import Autoencoder
+from stochflow import (
+    autoencoders,
+    latents,
+    runs,
+    sample,
+    storage,
+)
+from stochflow.cli import UserError
+from stochflow.config import Config
+from stochflow.pretrained import fine_tuning, weights
+from stochflow.pretrained.lpips import LPIPS
 
 
-def as_it_is(name, tmp_path):
-    saved = autoencoders.fit(autoencoders.find(str(name)), None, {}, Config(vae_steps=0), tmp_path / "unfinished")
-    return autoencoders.build(saved).cpu().requires_grad_(False)
+def as_it_is(name):
+    images = autoencoders.TrainingImages({}, {}, 3)
+    return build(load_or_train(autoencoders.find(str(name)), images, Config(vae_steps=0))).cpu().requires_grad_(False)
 
 
 def test_a_checkpoint_in_the_published_layout_computes_what_diffusers_does(tmp_path):
-    vae = as_it_is(published_files.write_checkpoint(tmp_path / "model.ckpt", Autoencoder()), tmp_path)
+    vae = as_it_is(published_files.write_checkpoint(tmp_path / "model.ckpt", Autoencoder()))
     assert (sum(p.numel() for p in vae.parameters()), len(vae.state_dict())) == (55_312_063, 204)
     mean, logvar = vae.posterior(seeded.array("image", 1, 3, 12, 12))
     ours = {"mean": mean, "logvar": logvar, "image": vae.decode(seeded.array("latent", 1, 3, 2, 2))}
@@ -37,9 +37,9 @@ def test_a_checkpoint_in_the_published_layout_computes_what_diffusers_does(tmp_p
         torch.testing.assert_close(ours[name].flatten(), torch.tensor(theirs), atol=1e-4, rtol=0)
 
 
-def test_taesd3_computes_what_diffusers_does(tmp_path):
+def test_taesd3_computes_what_diffusers_does():
     published_files.install_taesd3()
-    vae = as_it_is("taesd3", tmp_path)
+    vae = as_it_is("taesd3")
     assert [sum(p.numel() for p in half.parameters()) for half in (vae.encoder, vae.decoder)] == [1_229_456, 1_229_443]
     ours = {"latent": vae.encode(seeded.array("image", 1, 3, 16, 16))}
     ours["image"] = vae.decode(seeded.array("latent", 1, 16, 1, 1))
@@ -76,7 +76,7 @@ def test_the_kl_f4_loss_term_by_term():
     vae.decode = lambda _: last.view(-1)[0].expand(2, 3, 8, 8)
 
     def loss(critic):
-        return train_published.kl_f4_loss(vae, x, lambda x, y: torch.tensor([0.1, 0.3]), critic)[0]
+        return fine_tuning.kl_f4_loss(vae, x, lambda x, y: torch.tensor([0.1, 0.3]), critic)[0]
 
     plain = 192 * (0.75 + 0.2) + 1e-6 * 12 * 100**2 / 2
     assert loss(None).item() == pytest.approx(plain)
@@ -97,7 +97,7 @@ def test_published_weights_are_used_as_they_are_or_tuned(name, narrow_published,
     assert changed[0] == set()
     assert changed[1] == ({"decoder"} if name == "taesd3" else {"encoder", "decoder", "quant_conv", "post_quant_conv"})
 
-    codec, seen = flows.load_flow(run, runs.load_checkpoint(run)).codec, []
+    codec, seen = sample.load(run).codec, []
     encode = codec.vae.encode
     codec.vae.encode = lambda x: seen.append(x) or encode(x)
     latents.encode(codec, torch.tensor([0.0, 127.5, 255])[None, :, None, None].expand(1, 3, 8, 8), "source")
@@ -106,12 +106,9 @@ def test_published_weights_are_used_as_they_are_or_tuned(name, narrow_published,
     assert storage.digest(storage.load(again / runs.AUTOENCODER)["weights"]) == storage.digest(own)
 
 
-def test_fine_tuning_resumes(narrow_published, tmp_path, monkeypatch):
+def test_fine_tuning_resumes(narrow_published, tmp_path):
     flags = ["--data", make_folder(tmp_path / "data", side=24), "--vae", "kl-f4", "--vae-steps", 2, "--steps", 1]
-    descend = loop.descend
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(loop, "descend", lambda *x: signal.raise_signal(signal.SIGTERM) or descend(*x))
-        fit(*flags, "--out", "broken")
+    stop_after(1, fit, *flags, "--out", "broken")
     broken = storage.load(fit(*flags, "--out", "broken") / runs.AUTOENCODER)
     for path in (tmp_path / "cache/autoencoders").glob("*.pt"):
         path.unlink()
@@ -119,7 +116,7 @@ def test_fine_tuning_resumes(narrow_published, tmp_path, monkeypatch):
 
 
 def test_the_decoders_rate_follows_appendix_a2():
-    rates = [train_published.tiny_rate(step, 5000) / 1e-4 for step in (124, 249, 250 + 2375, 4999)]
+    rates = [fine_tuning.tiny_rate(step, 5000) / 1e-4 for step in (124, 249, 250 + 2375, 4999)]
     assert rates == pytest.approx([0.5, 1, 0.5, 0], abs=1e-6)
 
 
@@ -133,9 +130,9 @@ def test_lpips_gives_the_value_of_its_authors_package():
 
 @pytest.mark.slow
 def test_full_width_kl_f4_takes_a_step_of_fine_tuning(tmp_path, monkeypatch):
-    monkeypatch.setattr(train_published, "BATCH", 2)
+    monkeypatch.setattr(fine_tuning, "BATCH", 2)
     checkpoint = published_files.write_checkpoint(tmp_path / "model.ckpt", Autoencoder())
     run = fit("--data", make_folder(tmp_path / "data", 4, 2, side=32), "--vae", checkpoint, "--vae-steps", 1)
     key = "decoder.conv_out.weight"
     moved = storage.load(run / runs.AUTOENCODER)["weights"][key] - weights.read(checkpoint)["state_dict"][key]
-    assert math.isclose(moved.abs().max(), train_published.LR, rel_tol=0.01)  # Adam's first step is its rate
+    assert math.isclose(moved.abs().max(), fine_tuning.LR, rel_tol=0.01)  # Adam's first step is its rate

@@ -3,14 +3,12 @@ import json
 import pytest
 import torch
 from conftest import TINY, save_png, scores
+from stochflow.baselines import ddib, sdedit
+from stochflow.sample import Flow, Sampler
 from test_classes import make_classes
 
-import data
-import runs
-import sample
-from baselines import ddib, sdedit
-from cli import UserError
-from flows import Flow, Sampler
+from stochflow import checkpoints, read_image, sample
+from stochflow.cli import UserError
 
 MEANS, STDS = torch.tensor([0.0, 2.0, -1.0]), torch.tensor([1.0, 1.5, 0.5])  # by label
 TARGET, SOURCE = torch.full((20_000,), 1), torch.full((20_000,), 2)
@@ -62,14 +60,14 @@ def test_both_learn_a_known_change_from_one_generator(tmp_path, quick_features, 
     ]
     ddib.main([*flags, "--out", "ddib"])
     (run,) = tmp_path.glob("runs/*")
-    trained = (run / runs.CHECKPOINT).stat().st_mtime_ns
+    trained = (run / checkpoints.FILE).stat().st_mtime_ns
     sdedit.main([*flags, "--out", "sdedit", "--t0", "0.1"])
-    assert list(tmp_path.glob("runs/*")) == [run] and (run / runs.CHECKPOINT).stat().st_mtime_ns == trained
+    assert list(tmp_path.glob("runs/*")) == [run] and (run / checkpoints.FILE).stat().st_mtime_ns == trained
     for method, nfe in [("ddib", 32), ("sdedit", 16)]:
         result = scores(capsys, method)
         assert result["fid"] < 0.1 * result["fid_source"]
         assert json.loads((tmp_path / method / "sampling.json").read_text())["nfe"] == nfe
-    assert data.read_image(next(tmp_path.glob("ddib/generated/*"))).shape == (8, 8, 1)
+    assert read_image(next(tmp_path.glob("ddib/generated/*"))).shape == (8, 8, 1)
     with pytest.raises(UserError, match="baseline"):
         sample.main([str(run), "--out", "out"])
 
@@ -77,5 +75,5 @@ def test_both_learn_a_known_change_from_one_generator(tmp_path, quick_features, 
 def test_a_generator_has_a_label_for_each_class_and_one_for_the_sources(tmp_path, quick_features, capsys):
     root = make_classes(tmp_path / "data")
     ddib.main([*TINY, "--data", str(root), "--classes", "--out", "out", "--run", "run", "--solver-steps", "1"])
-    assert runs.load_checkpoint(tmp_path / "run")["unet"]["classes"] == 4
+    assert checkpoints.load(tmp_path / "run")["unet"]["classes"] == 4
     assert len(scores(capsys, "out")["classes"]) == 3

@@ -7,15 +7,8 @@ import pytest
 import torch
 from conftest import fit, save_png, scores
 
-import batches
-import data
-import flows
-import guidance
-import latents
-import runs
-import sample
-import tasks
-from cli import UserError
+from stochflow import checkpoints, class_labels, data, interpolants, latents, read_image, sample, tasks, train
+from stochflow.cli import UserError
 
 
 def make_classes(root, count=24):
@@ -41,7 +34,7 @@ def test_outputs_follow_the_label_and_are_scored_by_class(tmp_path, quick_featur
 
     def colours(*arguments):
         sample.main([str(run), "--out", "out", "--steps", "8", *arguments])
-        return {p.name: data.read_image(p).mean(axis=(0, 1)) for p in tmp_path.glob("out/generated/*/*.png")}
+        return {p.name: read_image(p).mean(axis=(0, 1)) for p in tmp_path.glob("out/generated/*/*.png")}
 
     for channel, name in enumerate(["red", "GREEN", "blue $1$"]):
         assert {int(colour.argmax()) for colour in colours("--class", name).values()} == {channel}
@@ -65,14 +58,14 @@ def test_guidance_extrapolates_in_one_doubled_batch():
         return x + label, x * label
 
     x, label = torch.tensor([1.0, 2.0]), torch.tensor([3, 5])
-    v, eta = guidance.guided(model, x, torch.tensor(0.5), label, 2.5)
+    v, eta = sample.guided(model, x, torch.tensor(0.5), label, 2.5)
     assert (v.tolist(), eta.tolist(), calls) == ([8.5, 14.5], [7.5, 25], [4])
-    assert guidance.guided(model, x, torch.tensor(0.5), label, 1)[0].tolist() == [4, 7]
+    assert sample.guided(model, x, torch.tensor(0.5), label, 1)[0].tolist() == [4, 7]
     assert calls == [4, 2]
 
 
 def test_a_fifth_of_the_labels_are_dropped():
-    assert guidance.drop_labels(torch.full((20_000,), 2)).bincount().tolist() == pytest.approx(
+    assert interpolants.drop_labels(torch.full((20_000,), 2)).bincount().tolist() == pytest.approx(
         [4000, 0, 16_000], rel=0.04
     )
 
@@ -85,7 +78,7 @@ def test_proportions_are_kept_to_within_one_image():
             data.Images(None, list(labels), (), "", labels=labels),
             list(map(str, range(rng.integers(1, 60)))),
         )
-        given = Counter(guidance.in_proportion(names, targets, 0).values())
+        given = Counter(class_labels.in_proportion(names, targets.class_counts(), 0).values())
         assert given.total() == len(names)
         assert all(abs(given[c] - n * len(names) / len(labels)) < 1 for c, n in Counter(labels.values()).items())
 
@@ -93,14 +86,14 @@ def test_proportions_are_kept_to_within_one_image():
 def test_the_grouped_coupling_reads_its_groups_from_the_subfolders(tmp_path):
     root = make_classes(tmp_path / "data")
     for path in root.glob("trainA/plate1/*"):
-        save_png(path, data.read_image(path) + 100)
+        save_png(path, read_image(path) + 100)
     for path in root.glob("trainB/*/plate1/*"):
-        save_png(path, data.read_image(path) // 20)
+        save_png(path, read_image(path) // 20)
     run = fit("--data", root, "--classes", "--coupling", "grouped", "--vae", "none")
-    checkpoint = runs.load_checkpoint(run)
-    config, flow = tasks.stored_config(checkpoint["options"]), flows.load_flow(run, checkpoint)
+    checkpoint = checkpoints.load(run)
+    config, flow = tasks.stored_config(checkpoint["options"]), sample.load(run)
     drawn = list(
-        batches.epoch(*latents.encode_once(flow.codec, tasks.load(config)["train"], flow.classes), config, 4, 0)
+        train.epoch_batches(*latents.encode_split(flow.codec, tasks.load(config)["train"], flow.classes), config, 4, 0)
     )
     x0, x1, _ = (torch.cat(parts) for parts in zip(*drawn, strict=True))
     assert torch.equal(x0.mean((1, 2, 3)) > 0, x1.mean((1, 2, 3)) < 0)

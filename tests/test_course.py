@@ -11,10 +11,10 @@ import pytest
 import torch
 from conftest import ROOT, contents
 
-from cli import UserError
 from course import __main__ as course
 from course import lab, test_marks
 from course.exercises import EXERCISES, PAGES
+from stochflow.cli import UserError
 
 MISTAKES = [
     ("1.1", "1 - t, -torch", "1 - t, torch"),
@@ -30,12 +30,12 @@ MISTAKES = [
     ("2.3", "torch.where(diffusion(t) > 0, diffusion(t) / gamma, 0)", "diffusion(t) / gamma"),
     ("2.4", "2 * diffusion(t) * (s - t)", "diffusion(t) * (s - t)"),
     ("2.4", "slope + kick, s)", "slope, s)"),
-    ("3.1", "z if stage_one", "noise * z if stage_one"),
-    ("3.2", "interpolate(x0, x1, unit * ", "interpolate(x0, x1, "),
-    ("3.2", "interpolate(x0, x1, unit", "interpolate(x0, x1 + 0.5 * unit * torch.randn_like(x1), unit"),
+    ("3.1", "z if in_stage_one", "noise * z if in_stage_one"),
+    ("3.2", "draw_times(x0), unit * ", "draw_times(x0), "),
+    ("3.2", "interpolate(x0, x1, z", "interpolate(x0, x1 + 0.5 * unit * torch.randn_like(x1), z"),
     ("3.3", "interpolate(x0, x1, z", "interpolate(x0, x1 + config.source_noise * torch.randn_like(x1), z"),
-    ("3.3", "config.source_noise, stage_one)", "config.source_noise)"),
-    ("3.4", "flow.source_noise, flow.stage_one", "0, flow.stage_one"),
+    ("3.3", "config.source_noise, in_stage_one)", "config.source_noise)"),
+    ("3.4", "epsilon, flow.in_stage_one", "0, flow.in_stage_one"),
     ("4.1", "(len(features) - 1)", "len(features)"),
     ("4.1", "torch.linalg.svdvals(a @ b.T).sum()", "a.norm() * b.norm()"),
     ("4.2", "torch.as_tensor(squared).sqrt()", "torch.as_tensor(squared)"),
@@ -57,7 +57,7 @@ ALSO_RIGHT = [
 def rewrite(number, edit, monkeypatch):
     """Give an exercise's functions the code that they have in an edited copy of their file."""
     exercise = EXERCISES[number]
-    module, source = importlib.import_module(exercise.file.removesuffix(".py")), (ROOT / exercise.file).read_text()
+    module, source = importlib.import_module(f"stochflow.{exercise.file[:-3]}"), (ROOT / exercise.file).read_text()
     assert edit(source) != source
     for node in ast.parse(edit(source)).body:
         if getattr(node, "name", "") in exercise.functions.split():

@@ -1,5 +1,6 @@
 """What only a GPU can show. All the other tests use it too, when there is one."""
 
+import itertools
 import subprocess
 import sys
 
@@ -7,36 +8,36 @@ import pytest
 import torch
 from conftest import ROOT, TINY, fit
 from test_classes import make_classes
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-import devices
-import loop
-import runs
-import unet
+from stochflow import (
+    checkpoints,
+    devices,
+    unet,
+)
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 FLAGS = ["--classes", "--width", "32", "--steps", "40", "--two-stage", "0.1"]
 
 
 def losses(run):
-    return runs.load_checkpoint(run)["losses"]
+    return checkpoints.load(run)["losses"]
 
 
 @pytest.mark.parametrize(("coupling", "share"), [("independent", 0.25), ("grouped", 0)])
 def test_no_step_waits_for_the_gpu(coupling, share, tmp_path, monkeypatch):
     """With the latents on the GPU, and with them on the disk."""
-    steps = loop.steps
+    updates = itertools.count(1)
 
-    def strict(label, *arguments, **options):
-        for step in steps(label, *arguments, **options):
-            torch.cuda.set_sync_debug_mode("error" if label == "flow" and 5 < step < 39 else "default")
-            yield step
-            torch.cuda.set_sync_debug_mode("default")
+    def forbid_waiting(*_):  # from the first steps' warm-up until the last step's report
+        torch.cuda.set_sync_debug_mode("error" if 10 < next(updates) < 40 else "default")
 
-    monkeypatch.setattr(loop, "steps", strict)
+    hook = register_optimizer_step_post_hook(forbid_waiting)
     monkeypatch.setattr(devices, "RESIDENT_SHARE", share)
     try:
         run = fit("--data", make_classes(tmp_path / "data"), *FLAGS, "--coupling", coupling, "--accumulate", 2)
     finally:
+        hook.remove()
         torch.cuda.set_sync_debug_mode("default")
     assert (losses(run) > 0).all()
 
@@ -56,7 +57,7 @@ def test_compiled_and_under_torchrun_it_learns_the_same(tmp_path, monkeypatch):
     plain = losses(fit(*flags, "--out", "plain"))
     (tmp_path / "compiled.py").write_text(
         f"import sys; sys.path.insert(0, {str(ROOT)!r})\n"
-        "import cli, devices, train\ndevices.WORTH_COMPILING = 0\ncli.run(train.main)"
+        "from stochflow import cli, devices, train\ndevices.WORTH_COMPILING = 0\ncli.run(train.main)"
     )
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "1", "--master-addr", "127.0.0.1"]
     subprocess.run([*launcher, "compiled.py", *TINY, *flags, "--out", "shared", "--accumulate", "2"], check=True)

@@ -9,16 +9,13 @@ import torch
 from conftest import CASES, make_folder, save_png
 from PIL import Image
 
-import data
-import scales
-import tasks
-from cli import UserError
-from files import listing, survey
-from tasks import galaxies
+from stochflow import inputs, listing, normalisation, tasks, transforms
+from stochflow.cli import UserError
+from stochflow.tasks import galaxies
 
 
 def fit_scale(pixels):
-    return scales.fit_scale(scales.summarise(pixels.split(3), pixels.numel()))
+    return normalisation.fit_scale(normalisation.summarise(pixels.split(3), pixels.numel()))
 
 
 def load(root, **flags):
@@ -126,7 +123,7 @@ def test_no_data_stays_out_of_resizing_and_statistics(folder):
     assert (source.dtype, sum(len(split["source"]) for split in dataset.values())) == ("int16", 14)
     assert source.pixels()[:, :, :3].isnan().all()
     assert (source.pixels()[:, :, 4:] == -20).all()
-    assert (scales.normalise(source.pixels(), fit_scale(source.pixels())) == 0).all()
+    assert (normalisation.normalise(source.pixels(), fit_scale(source.pixels())) == 0).all()
 
 
 def test_shrinking_does_not_round_faint_counts_away(folder):
@@ -136,7 +133,7 @@ def test_shrinking_does_not_round_faint_counts_away(folder):
     dataset = load(folder, size=8)
     assert dataset["train"]["source"].pixels().mean() == pytest.approx(0.25, abs=0.02)
     assert dataset["train"]["target"].dtype == "uint8"
-    (again,) = survey.whole(folder / "testA", dataset["test"]["source"])
+    (again,) = inputs.from_files(folder / "testA", dataset["test"]["source"].domain())
     assert torch.equal(again.pixels(), dataset["test"]["source"].pixels())
 
 
@@ -151,29 +148,29 @@ def test_normalisation_survives_outliers_and_is_undone():
     pixels[0, :2, 0, 0] = torch.tensor([-3e38, 1e9])  # hot pixels; channel 2 is constant
     pixels[:, 3, 5, 5] = 7  # a few bright spots on an empty field
     scale = fit_scale(pixels)
-    x = scales.normalise(pixels, scale)
+    x = normalisation.normalise(pixels, scale)
     assert scale.std.flatten()[:2].tolist() == pytest.approx([1e-4, 300], rel=0.05)
     assert x.abs().max() < 120
     assert x[:, 3].std() > 0.5
-    torch.testing.assert_close(scales.denormalise(x, scale), pixels, rtol=1e-4, atol=1e-4)
-    assert (scales.denormalise(x + 1, scale)[:, 2] == pixels[:, 2]).all()
+    torch.testing.assert_close(normalisation.denormalise(x, scale), pixels, rtol=1e-4, atol=1e-4)
+    assert (normalisation.denormalise(x + 1, scale)[:, 2] == pixels[:, 2]).all()
 
 
 def test_the_summary_of_a_large_set_is_bounded_and_keeps_its_extremes(monkeypatch):
-    monkeypatch.setattr(scales, "SAMPLE", 6000)
+    monkeypatch.setattr(normalisation, "SAMPLE", 6000)
     pixels = torch.randn(60, 2, 32, 32) + torch.arange(60)[:, None, None, None]
     pixels[7, :, 0, :2] = torch.tensor([[-500, 900], [torch.nan, 70]])
-    summary = scales.summarise(pixels.split(4), pixels.numel())
+    summary = normalisation.summarise(pixels.split(4), pixels.numel())
     assert summary.numel() < 6100
-    scale = scales.fit_scale(summary)
+    scale = normalisation.fit_scale(summary)
     assert scale.mean.flatten().tolist() == pytest.approx([29.5, 29.5], abs=0.3)
     assert (scale.low[0], scale.high[0], scale.high[1]) == (-500, 900, 70)
 
 
 def test_a_second_load_reads_few_files_until_one_changes(tmp_path, monkeypatch):
-    root, reads, read = make_folder(tmp_path / "data", train=200), [], data.load
+    root, reads, read = make_folder(tmp_path / "data", train=200), [], transforms.load
     before = load(root)["test"]["source"].origin()
-    monkeypatch.setattr(data, "load", lambda path: reads.append(path) or read(path))
+    monkeypatch.setattr(transforms, "load", lambda path: reads.append(path) or read(path))
     assert load(root)["test"]["source"].origin() == before
     assert len(set(reads)) < 120
     shutil.copy2(root / "testA/1.png", root / "testA/2.png")  # with an old date
@@ -182,9 +179,9 @@ def test_a_second_load_reads_few_files_until_one_changes(tmp_path, monkeypatch):
 
 def test_another_depth_normalises_to_the_same_tensor():
     pixels = torch.randint(256, (6, 3, 8, 8)).float()
-    clean = scales.normalise(pixels, fit_scale(pixels))
+    clean = normalisation.normalise(pixels, fit_scale(pixels))
     for other in (pixels * 257, pixels / 255, pixels * 16 - 2000):
-        torch.testing.assert_close(scales.normalise(other, fit_scale(other)), clean)
+        torch.testing.assert_close(normalisation.normalise(other, fit_scale(other)), clean)
 
 
 def test_a_farther_galaxy_is_smaller_dimmer_and_redder():

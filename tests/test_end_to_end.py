@@ -14,16 +14,8 @@ import pytest
 import torch
 from conftest import ROOT, TINY, contents, fit, save_png
 
-import cli
-import data
-import devices
-import flows
-import metrics
-import runs
-import sample
-import train
 from course import __main__ as course
-from files import held_out
+from stochflow import cli, devices, metrics, read_image, sample, train
 
 
 def call(*command, **options):
@@ -53,10 +45,7 @@ def test_a_script_in_a_package_names_the_top_levels(monkeypatch):
 @pytest.mark.skipif(devices.pick().type == "cpu", reason="needs CUDA or MPS")
 def test_a_run_from_an_accelerator_samples_alike_on_the_cpu(run, monkeypatch):
     def generated():
-        flow = flows.load_flow(run, runs.load_checkpoint(run))
-        return data.joined(
-            flows.translate(flow, held_out.load(run, "test")["source"], "uint8", flows.Sampler(steps=4))
-        ).pixels()
+        return sample.load(run)(read_image(run.parent / "data/testA/0.png"), steps=4).astype(int)
 
     there = generated()
     monkeypatch.setattr(devices, "pick", lambda: torch.device("cpu"))
@@ -84,13 +73,19 @@ def test_the_installed_command_does_what_the_scripts_do(way, folder, tmp_path):
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))  # torch and the rest, from this environment
     shutil.rmtree(source)
 
-    for name in ("metrics", "data", "train"):
+    for name in ("metrics", "data", "train", "sample"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')")
     trained = call("env/bin/stochflow", "train", *TINY, "--data", folder, "--out", "run", check=True)
     assert "stochflow sample run --out run/test" in trained.stdout
     call("env/bin/stochflow", "sample", "run", "--out", "installed", "--steps", 2, check=True)
     sample.main([str(fit("--data", folder)), "--out", "scripts", "--steps", "2"])
     assert contents(tmp_path / "installed/generated") == contents(tmp_path / "scripts/generated")
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    shutil.copytree("run", "runs/mine")
+    shutil.copy(folder / "testA/0.png", "field.png")
+    shown = call("env/bin/python", "-c", example + "print(translated.shape, translated.dtype)", check=True)
+    assert shown.stdout == "(8, 8, 3) uint8\n"
+    assert "usage:" in call("env/bin/stochflow", "experiments.compare", "--help", check=True).stdout
     scored = call("env/bin/stochflow", "metrics", "installed", "--inception", "torchvision", "--json", check=True)
     assert json.loads(scored.stdout)["n_generated"] == 4
 
@@ -111,9 +106,10 @@ def test_the_forking_guide_works_as_written(tmp_path):
     course.main(["fork", "--only", "4"])
     guide = (ROOT / "docs/forking.md").read_text()
     schedule, solver, dataset = re.findall(r"```python\n(.*?)```", guide, re.S)
-    for name, lines in [("interpolants.py", schedule), ("solvers.py", solver), ("tasks/daynight.py", dataset)]:
-        with (tmp_path / "fork" / name).open("a") as file:
-            file.write(lines)
+    for name, table, lines in [("interpolants.py", "GAMMAS", schedule), ("sample.py", "ODE_SOLVERS", solver)]:
+        path = tmp_path / "fork" / name
+        path.write_text(re.sub(rf"^{table}\b.*\n", rf"\g<0>{lines}", path.read_text(), count=1, flags=re.M))
+    (tmp_path / "fork/stochflow/tasks/daynight.py").write_text(dataset)
     for i in range(20):
         for time, level in [("day", 200), ("night", 30)]:
             save_png(tmp_path / f"fork/DIR/{i}_{time}.png", (level + torch.randint(20, (32, 32))).byte().numpy())
@@ -121,4 +117,4 @@ def test_the_forking_guide_works_as_written(tmp_path):
     call(sys.executable, *training, *TINY, cwd="fork", check=True)
     call(sys.executable, *sampling, cwd="fork", check=True)
     assert json.loads((tmp_path / "fork/runs/daynight/test/sampling.json").read_text())["nfe"] == 20
-    assert data.read_image(next(tmp_path.glob("fork/runs/daynight/test/generated/*"))).mean() < 60
+    assert read_image(next(tmp_path.glob("fork/runs/daynight/test/generated/*"))).mean() < 60

@@ -5,19 +5,16 @@ import shutil
 import pytest
 import torch
 from conftest import TINY, make_folder, make_pairs
+from stochflow.experiments import ablation, bench, budget, common, compare, few_steps, race
+from stochflow.floweo import adapt, predictor
 
-import config
-import data
-import runs
-import tasks
-from cli import UserError
-from experiments import ablation, bench, budget, common, compare, few_steps, race
-from floweo import adapt, predictor
+from stochflow import checkpoints, config, data, tasks, train
+from stochflow.cli import UserError
 
 
 def test_options_survive_being_typed():
     options = {"data": "-my data", "bands": (2, 0), "paired": True, "flips": False, "two_stage": 0.2, "steps": 7}
-    assert vars(config.parser("", []).parse_args(common.as_flags(options))) == options
+    assert vars(train.parser().parse_args(common.as_flags(options))) == options
 
 
 def test_a_table_shows_the_columns_that_it_has_and_the_range_over_seeds():
@@ -52,7 +49,7 @@ def test_a_comparison_goes_on_where_it_stopped(tmp_path, quick_features, monkeyp
         "sdedit": 100,
         "cyclegan": 1,
     }
-    assert runs.load_checkpoint(tmp_path / "out/cyclegan/run")["step"] == rows["cyclegan"]["steps"]
+    assert checkpoints.load(tmp_path / "out/cyclegan/run")["step"] == rows["cyclegan"]["steps"]
     assert not (tmp_path / "out/sdedit/run").exists()
     names = re.findall(r"^\| ([a-z ]+) \|", capsys.readouterr().out, re.M)
     assert names == ["doing nothing", "real targets", "default", "ddib", "sdedit", "cyclegan"]
@@ -102,7 +99,7 @@ def test_each_ablation_changes_one_thing_and_none_is_trained_twice(folder, tmp_p
     assert len(done) == 6
     ablation.main(flags)
     assert all(path.stat().st_mtime_ns == time for path, time in done.items())
-    options = [runs.load_checkpoint(path.parent)["options"] for path in tmp_path.glob("out/*/checkpoint.pt")]
+    options = [checkpoints.load(path.parent)["options"] for path in tmp_path.glob("out/*/checkpoint.pt")]
     changes = sorted(sum(own[name] != value for name, value in ablation.RECIPE.items()) for own in options)
     assert changes == [0] * 3 + [1] * 9 + [3] * 3
     assert len(json.loads((tmp_path / "out/ablation-test.json").read_text())["figure"]["solver steps"]) == 4

@@ -9,21 +9,14 @@ import seeded
 import tifffile
 import torch
 from conftest import ORACLES, TINY, fit, make_folder, make_pairs, save_png
+from stochflow.experiments import floweo as ablations
+from stochflow.floweo import accuracy, adapt, answers, predictor, scene
+from stochflow.sample import Flow, Sampler
 
-import batches
-import data
-import flows
-import latents
-import runs
-import sample
-import solvers
-import tasks
-from cli import UserError
-from experiments import floweo as ablations
-from floweo import accuracy, adapt, answers, predictor, scene
-from flows import Flow, Sampler
-from scales import Scale
-from tasks import galaxies, pairs, rivers
+from stochflow import checkpoints, data, latents, read_image, sample, tasks, train
+from stochflow.cli import UserError
+from stochflow.normalisation import Scale
+from stochflow.tasks import galaxies, pairs, rivers
 
 
 def load(root):
@@ -42,9 +35,9 @@ def test_the_sigmoid_grid_is_equation_4(kappa):
         return 1 / (1 + math.exp(-x))
 
     expected = [(sig(kappa * (i / 7 - 0.5)) - sig(-kappa / 2)) / (sig(kappa / 2) - sig(-kappa / 2)) for i in range(8)]
-    assert solvers.sigmoid_grid(7, kappa).tolist() == pytest.approx(expected, abs=1e-6)
+    assert sample.sigmoid_grid(7, kappa).tolist() == pytest.approx(expected, abs=1e-6)
     for small in (0, 1e-12):
-        torch.testing.assert_close(solvers.sigmoid_grid(7, small), solvers.linear_grid(7))
+        torch.testing.assert_close(sample.sigmoid_grid(7, small), sample.linear_grid(7))
 
 
 def test_pairs_are_found_by_stem_and_the_lonely_are_named(tmp_path, capsys, monkeypatch):
@@ -67,14 +60,14 @@ def test_pairs_are_found_by_stem_and_the_lonely_are_named(tmp_path, capsys, monk
 def test_both_images_of_a_pair_get_one_crop_and_one_flip(vae, tmp_path):
     root = make_pairs(tmp_path / "data", side=16)
     run = fit("--data", root, "--coupling", "paired", "--vae", vae, "--vae-steps", 0, "--crop", 0.5, "--flips")
-    checkpoint = runs.load_checkpoint(run)
-    config, codec = tasks.stored_config(checkpoint["options"]), flows.load_flow(run, checkpoint).codec
-    train = load(root)["train"]
-    sides = latents.encode_once(codec, train, [], flips=True)
-    for x0, x1, _ in (batch for number in range(3) for batch in batches.epoch(*sides, config, 4, number)):
+    checkpoint = checkpoints.load(run)
+    config, codec = tasks.stored_config(checkpoint["options"]), sample.load(run).codec
+    split = load(root)["train"]
+    sides = latents.encode_split(codec, split, [], flips=True)
+    for x0, x1, _ in (batch for number in range(3) for batch in train.epoch_batches(*sides, config, 4, number)):
         assert x0.shape[-1] == (8 if vae == "none" else 2)
         torch.testing.assert_close(x0, -x1, atol=0.05, rtol=0.02)
-    mirrored = latents.encode(codec, train["source"].first(1).pixels().flip(-1), "source")
+    mirrored = latents.encode(codec, split["source"].first(1).pixels().flip(-1), "source")
     torch.testing.assert_close(sides[0].take(torch.tensor([0]), turn=4), mirrored, atol=1e-3, rtol=1e-3)
 
 
@@ -83,7 +76,7 @@ def test_a_run_its_output_folder_and_foreign_outputs_are_scored_alike(tmp_path, 
     run = fit("--data", root, "--coupling", "paired", "--source-noise", 0, "--gamma-scale", 0, "--steps", 1)
     exact = tmp_path / "exact"
     for path in root.glob("testB/*"):
-        save_png(exact / f"{path.stem.lower()}.png", data.read_image(path)[..., 0])
+        save_png(exact / f"{path.stem.lower()}.png", read_image(path)[..., 0])
     result = adapted(capsys, run, "--outputs", exact, "--model-steps", 60)
     assert result["adapted"] == result["upper_bound"]
     assert result["no_adaptation"]["miou"] < 5 and result["upper_bound"]["miou"] > 95
@@ -105,7 +98,7 @@ def test_the_built_in_task_is_adapted_and_can_be_reversed(monkeypatch, tmp_path,
     assert result["no_adaptation"]["miou"] + 15 < result["adapted"]["miou"] < result["upper_bound"]["miou"]
     sample.main([str(run), "--out", "back", "--reverse", "--steps", "10"])
     ours, true = (
-        np.stack([data.read_image(p) for p in sorted(tmp_path.glob(f"back/{k}/*"))]) for k in ("generated", "target")
+        np.stack([read_image(p) for p in sorted(tmp_path.glob(f"back/{k}/*"))]) for k in ("generated", "target")
     )
     assert ours.shape == (10, 16, 16, 1)
     assert np.corrcoef(ours.flatten(), true.flatten())[0, 1] > 0.6
@@ -113,8 +106,8 @@ def test_the_built_in_task_is_adapted_and_can_be_reversed(monkeypatch, tmp_path,
 
 def test_reversing_undoes_the_flow_and_is_refused_where_it_cannot(run):
     flow, x0 = Flow(lambda x, t, _: (t * x.sin() + 1, None), None, None, 0.0), torch.randn(50)
-    x1 = flows.transport(flow, Sampler(kappa=10), x0, None, torch.randn_like)
-    back = flows.transport(flow, Sampler(kappa=10, reverse=True), x1, None, torch.randn_like)
+    x1 = sample.last(sample.trajectory(flow, Sampler(kappa=10), x0, None, torch.randn_like))
+    back = sample.last(sample.trajectory(flow, Sampler(kappa=10, reverse=True), x1, None, torch.randn_like))
     assert (back - x0).abs().max() < 1e-3 < (x1 - x0).abs().min()
     with pytest.raises(UserError, match="--source-noise 0"):
         sample.main([str(run), "--out", "out", "--reverse"])
@@ -170,7 +163,6 @@ def plain_flow(velocity, source_noise=0.0):
     def model(x, t, _):
         return velocity(x), None
 
-    model.stem = torch.nn.Conv2d(1, 1, 1)
     scale = Scale(*torch.tensor([0, 1, -99, 99.0]).double().view(4, 1, 1, 1))
     codec = latents.Codec({"source": scale, "target": scale}, 1, torch.tensor(0.0), torch.tensor(1.0))
     return Flow(model, codec, None, source_noise)
@@ -198,7 +190,7 @@ def test_a_scene_keeps_its_place_its_size_and_its_no_data(tmp_path):
     image[:, :21, :33] = image[:, 40, 60] = 0
     miniatures.write_geotiff(tmp_path / "in.tif", image, 590_000.5, 5_750_000, 0.5, nodata="0")
     scene.main([str(run), "in.tif", "--out", "out.tif", "--steps", "2"])
-    result = data.read_image("out.tif")
+    result = read_image("out.tif")
     assert np.array_equal(np.isnan(result), image.transpose(1, 2, 0) == 0)
     assert np.nanmin(result) >= 150 and tifffile.imread("out.tif").dtype == np.uint8
     assert scene.geo_tags(tmp_path / "out.tif") == scene.geo_tags(tmp_path / "in.tif") != []
@@ -227,7 +219,7 @@ def test_a_colour_has_one_code_whatever_else_its_file_holds(tmp_path):
 def test_no_held_out_scene_reaches_the_segmenter_or_was_seen_by_the_flow(tmp_path, monkeypatch):
     root, taught = make_pairs(tmp_path / "data", train=40, test=0), []
     run = fit("--data", root, "--vae", "none", "--steps", 1)
-    options = runs.load_checkpoint(run)["options"]
+    options = checkpoints.load(run)["options"]
     monkeypatch.setattr(predictor, "trained", lambda train, *_: taught.extend(train.names))
     test = adapt.prepare(run, options, "test")
     assert len(taught) > 25 and not {n[1:-4] for n in taught} & {n[1:-4] for n in test.source.names}

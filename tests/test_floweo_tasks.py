@@ -12,14 +12,12 @@ import pytest
 import tifffile
 import torch
 from conftest import scores
+from stochflow.floweo import adapt
 from test_published_tasks import load
 
-import sample
-import tasks
-import train
-from cli import UserError
-from floweo import adapt
-from tasks import reben, sen1floods11, shapes, spacenet6, spacenet8, tiles
+from stochflow import sample, tasks, train
+from stochflow.cli import UserError
+from stochflow.tasks import reben, sen1floods11, shapes, spacenet6, spacenet8, tiles
 
 NAMES = ["sen1floods11", "spacenet6", "spacenet8", "reben"]
 NATIVE = Path(os.environ.get("STOCHFLOW_TEST_DATA", "unset")) / "native"

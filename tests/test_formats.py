@@ -11,9 +11,9 @@ import torch
 from conftest import CASES
 from PIL import Image, ImageOps
 
-from cli import UserError
-from data import read_image, to_array
-from files import formats
+from stochflow import formats, read_image
+from stochflow.cli import UserError
+from stochflow.transforms import to_array
 
 EXPECTED = json.loads((CASES / "expected.json").read_text("utf-8"))
 RGB = np.array(Image.open(CASES / "reference.png"))[:40]  # not square, so that swapped axes show

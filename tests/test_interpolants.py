@@ -2,12 +2,10 @@ from itertools import permutations
 
 import pytest
 import torch
+from stochflow.interpolants import GAMMAS, alpha, beta, interpolate, make_gamma, perturb_source
 
-import couplings
-import interpolants
-import train
-from config import Config
-from interpolants import GAMMAS, alpha, beta, interpolate, make_gamma, perturb_source
+from stochflow import interpolants, train
+from stochflow.config import Config
 
 
 @pytest.mark.parametrize("schedule", [alpha, beta, *(make_gamma(name, 0.7) for name in GAMMAS)])
@@ -35,7 +33,7 @@ def test_the_path_joins_its_ends_and_the_velocity_is_its_slope(name):
 
 def test_stage_one_replaces_the_source_and_stage_two_jitters_it():
     x0, z = torch.randn(2, 4, 3)
-    assert torch.equal(perturb_source(x0, z, 0.3, stage_one=True), z)
+    assert torch.equal(perturb_source(x0, z, 0.3, in_stage_one=True), z)
     assert torch.equal(perturb_source(x0, z, 0.3), x0 + 0.3 * z)
     assert torch.equal(perturb_source(x0, z, 0.0), x0)
 
@@ -54,9 +52,9 @@ def test_a_model_that_knows_the_pair_has_no_loss_and_eta_is_plus_z(name, monkeyp
 
         return model
 
-    batch = train.examples(x0, x1, torch.zeros(4000), Config(gamma=name, gamma_scale=1, source_noise=0), False)
-    assert max(train.losses(oracle(+1), *batch)) < 1e-8
-    assert train.losses(oracle(-1), *batch)[1] == pytest.approx(4, rel=0.1)
+    batch = train.noisy_batch(x0, x1, torch.zeros(4000), Config(gamma=name, gamma_scale=1, source_noise=0), False)
+    assert max(interpolants.losses(oracle(+1), *batch)) < 1e-8
+    assert interpolants.losses(oracle(-1), *batch)[1] == pytest.approx(4, rel=0.1)
 
 
 def test_times_are_uniform_and_keep_the_square_root_finite():
@@ -75,17 +73,17 @@ def test_ot_is_the_cheapest_permutation():
     for _ in range(10):
         x0, x1 = torch.randn(2, 5, 2, 2)
         best = min(permutations(range(5)), key=lambda p, x0=x0, x1=x1: float((x0[list(p)] - x1).square().sum()))
-        assert couplings.ot(x0, x1, torch.zeros(5)).tolist() == list(best)
+        assert interpolants.ot_coupling(x0, x1, torch.zeros(5)).tolist() == list(best)
 
 
 def test_ot_stays_within_each_class():
     x0, x1 = torch.tensor([[9.0], [1], [8], [0]]), torch.tensor([[0.0], [1], [8], [9]])
-    assert couplings.ot(x0, x1, torch.tensor([1, 1, 1, 1])).tolist() == [3, 1, 2, 0]
-    assert couplings.ot(x0, x1, torch.tensor([1, 1, 2, 2])).tolist() == [1, 0, 3, 2]
+    assert interpolants.ot_coupling(x0, x1, torch.tensor([1, 1, 1, 1])).tolist() == [3, 1, 2, 0]
+    assert interpolants.ot_coupling(x0, x1, torch.tensor([1, 1, 2, 2])).tolist() == [1, 0, 3, 2]
 
 
 def test_grouped_draws_evenly_from_each_targets_own_group():
     source_groups, target_groups = torch.tensor([7, 2, 7, 5, 7, 2]), torch.tensor([2, 7]).repeat(3000)
-    chosen = couplings.grouped(source_groups, target_groups, torch.Generator().manual_seed(0))
+    chosen = interpolants.grouped_coupling(source_groups, target_groups, torch.Generator().manual_seed(0))
     assert torch.equal(source_groups[chosen], target_groups)
     assert chosen.bincount().tolist() == pytest.approx([1000, 1500, 1000, 0, 1000, 1500], rel=0.07)

@@ -2,6 +2,7 @@ import hashlib
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,15 +10,13 @@ import scipy.linalg
 import seeded
 import torch
 from conftest import ORACLES, fit, save_png, scores
+from stochflow.experiments import references
+from stochflow.metrics import fid, kid, matched, psnr, ssim
 
-import metrics
-import sample
-from cli import UserError
-from data import read_image
-from experiments import references
-from files import storage, weights
-from scores import fid, kid, matched, psnr, ssim
-from tasks import galaxies
+from stochflow import metrics, read_image, sample, storage
+from stochflow.cli import UserError
+from stochflow.pretrained import weights
+from stochflow.tasks import galaxies
 
 
 def test_fid_and_kid_match_torchmetrics():
@@ -40,7 +39,7 @@ def test_fid_is_exact_with_fewer_images_than_features():
 
 @pytest.mark.parametrize("block", [4096, 3])
 def test_kid_is_unbiased_also_in_blocks(block, monkeypatch):
-    monkeypatch.setattr("scores.BLOCK", block)
+    monkeypatch.setattr("stochflow.metrics.KID_BLOCK", block)
     estimates = torch.tensor([kid(torch.randn(5, 8), torch.randn(9, 8)) for _ in range(2000)])
     assert estimates.mean().abs() < 3 * estimates.std() / 2000**0.5
     assert kid(torch.ones(5, 8), torch.zeros(9, 8)) == pytest.approx(2**3 + 1 - 2)
@@ -73,22 +72,33 @@ def test_scores_of_a_known_change(folder, tmp_path, quick_features, capsys):
     assert (result["fid"], result["matched"]) == (pytest.approx(0, abs=1e-9), 1)
 
 
+def mean_radius(folder):
+    """Of the galaxies' light, above each image's own sky."""
+    light = np.stack([read_image(path).mean(axis=2) for path in folder.iterdir()])
+    light = (light - np.percentile(light, 10, axis=(1, 2), keepdims=True)).clip(0) ** 2
+    return np.mean([np.average(np.hypot(*np.mgrid[-7.5:8, -7.5:8]), weights=image) for image in light])
+
+
 def test_train_sample_score_on_the_built_in_task(monkeypatch, quick_features, capsys):
-    monkeypatch.setattr(galaxies, "COUNTS", {"train": 32, "val": 4, "test": 6})
-    run = fit("--data", "galaxies", "--two-stage", "--size", 16)
+    monkeypatch.setattr(galaxies, "COUNTS", {"train": 256, "val": 4, "test": 24})
+    run = fit("--data", "galaxies", "--two-stage", "--size", 16, "--steps", 300, "--width", 32, "--batch", 16)
     printed = capsys.readouterr()
     assert "simulated" in printed.err
     assert all(text in printed.out for text in ("source noise", "coupling", str(run / "samples.png"), "Next:"))
     assert (run / "samples.png").exists() and (run / "loss.png").exists()
-    sample.main([str(run), "--out", "out", "--steps", "2"])
+    sample.main([str(run), "--out", "out", "--steps", "4"])
     result = scores(capsys, "out")
-    assert (result["n_generated"], result["n_target"], result["inception"]) == (6, 6, "standard")
+    assert (result["n_generated"], result["n_target"], result["inception"]) == (24, 24, "standard")
     assert result["fid"] < result["fid_source"]
     assert result["mse_truth"] < result["mse_truth_source"]
     metrics.main(["out", "--inception", "torchvision"])
     assert "not comparable with published FID" in capsys.readouterr().out
     references.main([str(run)])
-    assert json.loads(capsys.readouterr().out)["floor"] < result["fid_source"]
+    reference = json.loads(capsys.readouterr().out)
+    assert reference["floor"] < result["fid_source"]
+    # Normalisation alone beats doing nothing on those scores. Only the network can shrink the galaxies.
+    source, ours, truth = (mean_radius(Path("out", kind)) for kind in ("source", "generated", "truth"))
+    assert abs(ours - truth) < 0.7 * (source - truth)
 
 
 @pytest.mark.parametrize(

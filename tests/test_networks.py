@@ -2,11 +2,10 @@ import pytest
 import seeded
 import torch
 from conftest import ORACLES
+from stochflow.vae import Autoencoder, architecture, enlarge, init_linear, kl_divergence
 
-import train_vae
-import unet
-from features import Inception
-from vae import Autoencoder, enlarge
+from stochflow import unet
+from stochflow.pretrained.inception import Inception
 
 
 def randomised(network):
@@ -32,7 +31,7 @@ def test_unet_depends_on_time_and_keeps_the_batch_apart():
 
 @pytest.mark.parametrize(("side", "latent_side"), [(30, 8), (127, 32), (4, 1)])
 def test_the_autoencoder_pads_and_loses_no_border(side, latent_side):
-    vae = Autoencoder(**train_vae.architecture("train", 2, side, 6))
+    vae = Autoencoder(**architecture("train", 2, side, 6))
     mean = vae.encode(torch.randn(1, 2, side, side))
     assert mean.shape == (1, 21, latent_side, latent_side)
     assert vae.decode(mean).shape == (1, 2, 4 * latent_side, 4 * latent_side)
@@ -40,8 +39,8 @@ def test_the_autoencoder_pads_and_loses_no_border(side, latent_side):
 
 def test_the_untrained_autoencoder_is_the_best_linear_code_for_what_the_thumbnail_misses():
     x = torch.randn(64, 3, 16, 16).cumsum(2).cumsum(3)
-    vae = Autoencoder(**train_vae.architecture("train", 3, 16, 4)).requires_grad_(False)
-    train_vae.start_linear(vae, x)
+    vae = Autoencoder(**architecture("train", 3, 16, 4)).requires_grad_(False)
+    init_linear(vae, x)
     missed = x - enlarge(torch.nn.functional.avg_pool2d(x, 4))
     blocks = missed.reshape(64, 3, 4, 4, 4, 4).permute(0, 2, 4, 1, 3, 5).reshape(-1, 48)
     least = torch.linalg.svdvals(blocks)[29:].square().sum()  # Eckart and Young
@@ -52,7 +51,7 @@ def test_kl_matches_torch_distributions():
     mean, logvar = torch.randn(2, 3, 4)
     normal = torch.distributions.Normal
     expected = torch.distributions.kl_divergence(normal(mean, (logvar / 2).exp()), normal(0, 1)).sum()
-    torch.testing.assert_close(train_vae.kl_divergence(mean, logvar), expected)
+    torch.testing.assert_close(kl_divergence(mean, logvar), expected)
 
 
 @pytest.mark.parametrize("name", ["standard", "torchvision"])

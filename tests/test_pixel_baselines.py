@@ -1,18 +1,15 @@
 import json
-import signal
 from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import contents, make_folder, save_png
+from conftest import contents, make_folder, save_png, stop_after
+from stochflow.baselines import adversarial, bridge, cyclegan, networks, pix2pix, pixels, stegogan, unsb
 
-import loop
-import runs
-from baselines import adversarial, bridge, cyclegan, networks, pix2pix, pixels, stegogan, unsb
-from cli import UserError
-from data import read_image
+from stochflow import checkpoints, read_image
+from stochflow.cli import UserError
 
 METHODS = {"pix2pix": pix2pix, "cyclegan": cyclegan, "stegogan": stegogan, "unsb": unsb, "bridge": bridge}
 SHIFT = np.array([70, 0, -70])
@@ -48,22 +45,13 @@ def test_a_stopped_run_ends_as_an_unbroken_one(name, tmp_path, monkeypatch):
     monkeypatch.setattr(bridge, "STEPS", 3)
     flags = ["--data", str(make_folder(tmp_path / "data", side=18)), "--paired", "--width", "4", "--steps", "4"]
     METHODS[name].main([*flags, "--run", "whole", "--out", "a"])
-    steps = loop.steps
-
-    def interrupted(*arguments):
-        for step in steps(*arguments):
-            if step == 1:
-                signal.raise_signal(signal.SIGTERM)
-            yield step
-
-    monkeypatch.setattr(loop, "steps", interrupted)
-    with pytest.raises(SystemExit):
-        METHODS[name].main([*flags, "--run", "broken", "--out", "b"])
-    assert runs.load_checkpoint(tmp_path / "broken")["step"] == 2
+    networks_trained = {"bridge": 1, "unsb": 3}.get(name, 2)
+    stop_after(networks_trained + 1, METHODS[name].main, [*flags, "--run", "broken", "--out", "b"])
+    assert checkpoints.load(tmp_path / "broken")["step"] == 2
     METHODS[name].main([*flags, "--run", "broken", "--out", "b"])
     network = "ema" if name == "bridge" else "G"
     if not torch.cuda.is_available():
-        whole, broken = (runs.load_checkpoint(tmp_path / run)[network] for run in ("whole", "broken"))
+        whole, broken = (checkpoints.load(tmp_path / run)[network] for run in ("whole", "broken"))
         torch.testing.assert_close(whole, broken, rtol=0, atol=0)
         assert contents(tmp_path / "a/generated") == contents(tmp_path / "b/generated")
     assert read_image("b/generated/0.png").shape == (18, 18, 3)
@@ -123,7 +111,7 @@ def test_the_pool_shows_old_fakes_half_of_the_time():
 def test_steps_along_a_bridge_keep_its_mean_and_variance():
     x, times = torch.zeros(50_000), [0, 0.2, 0.7, 1]
     for t, s in pairwise(times):
-        x = bridge.towards(x, torch.tensor(3.0), t, s, 2.0, torch.randn_like)
+        x = bridge.bridge_step(x, torch.tensor(3.0), t, s, 2.0, torch.randn_like)
         assert (x.mean(), x.var()) == pytest.approx((3 * s, 4 * s * (1 - s)), abs=0.02)
 
 

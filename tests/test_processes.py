@@ -12,11 +12,8 @@ import torch
 from conftest import ROOT, TINY, fit
 from test_classes import make_classes
 
-import devices
-import processes
-import runs
-import train
-from cli import UserError
+from stochflow import checkpoints, devices, processes, train
+from stochflow.cli import UserError
 
 FLAGS = ["--classes", "--two-stage", "0.3", "--batch", "8"]
 
@@ -34,13 +31,13 @@ def environment():
 
 def gradient(run):
     """Adam's first moment is a running mean of the gradients."""
-    moments = runs.load_checkpoint(run)["optimiser"]["state"].values()
+    moments = checkpoints.load(run)["optimiser"]["state"].values()
     return torch.cat([moment["exp_avg"].flatten() for moment in moments])
 
 
 def assert_alike(run, other):
     assert (gradient(run) - gradient(other)).norm() < 1e-3 * gradient(run).norm()
-    torch.testing.assert_close(runs.load_checkpoint(run)["losses"], runs.load_checkpoint(other)["losses"])
+    torch.testing.assert_close(checkpoints.load(run)["losses"], checkpoints.load(other)["losses"])
 
 
 @pytest.fixture
@@ -75,11 +72,11 @@ def test_accumulation_finds_the_same_gradient(data):
 
 
 def test_each_process_takes_its_own_rows_and_noise(monkeypatch):
-    batch, seen = train.examples(*torch.zeros(2, 8, 5), torch.zeros(8), train.Config(), False), []
+    batch, seen = train.noisy_batch(*torch.zeros(2, 8, 5), torch.zeros(8), train.Config(), False), []
     monkeypatch.setattr(processes, "count", lambda: 2)
     for rank in (0, 1):
         monkeypatch.setattr(processes, "rank", lambda rank=rank: rank)
-        processes.backward(lambda _, *part: seen.append(part[-1]) or torch.ones(2, requires_grad=True), None, batch, 2)
+        seen += [part[-1] for part in processes.micro_batches(None, batch, 2)]
     assert len(seen) == 4
     assert torch.cat(seen).unique().tolist() == batch[-1].unique().tolist()
 
@@ -92,4 +89,4 @@ def test_stopping_torchrun_saves_the_step_that_it_was_at(data, tmp_path):
         time.sleep(0.1)
     process.send_signal(signal.SIGTERM)
     said = process.communicate()[1]
-    assert f"saved at step {runs.load_checkpoint(tmp_path / 'run')['step']}." in said
+    assert f"saved at step {checkpoints.load(tmp_path / 'run')['step']}." in said

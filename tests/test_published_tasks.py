@@ -9,18 +9,11 @@ import numpy as np
 import pytest
 import torch
 from conftest import contents, scores
+from stochflow.vae import Autoencoder
 
-import devices
-import loop
-import processes
-import runs
-import sample
-import tasks
-import train
-import unet
-from cli import UserError
-from tasks import published, yosemite
-from vae import Autoencoder
+from stochflow import checkpoints, devices, sample, tasks, train, unet
+from stochflow.cli import UserError
+from stochflow.tasks import published, yosemite
 
 PAPER = {  # epochs, autoencoder, whether it is trained, and the side
     "bbbc": (200, "kl-f4-scratch", True, 256),
@@ -49,7 +42,7 @@ def test_every_preset_is_the_papers_and_trains_samples_and_scores(
     assert (c.lr, c.gamma, c.gamma_scale, c.source_noise, c.coupling) == (1e-4, "sin2", 1, 1, "independent")
     small = f"--size 30 --width 8 --batch 4 --steps 5 --vae-steps {min(c.vae_steps, 2)}"
     run = train.main(["--data", name, "--root", "root", *small.split()])
-    checkpoint = runs.load_checkpoint(run)
+    checkpoint = checkpoints.load(run)
     assert (checkpoint["step"], checkpoint["stage_one"], checkpoint["unet"]["channels"]) == (5, 1, 3)
     sample.main([str(run), "--out", "out", "--steps", "2"])
     result = scores(capsys, "out")
@@ -65,11 +58,12 @@ def test_each_paper_size_model_takes_a_step(name):
         x = Autoencoder().encode(torch.randn(1, 3, side, side)).repeat(2, 1, 1, 1).to(devices.pick())
     model = devices.place(unet.UNet(**unet.architecture(3, x.shape[-1], config.width), classes=26 * config.classes))
     optimiser = torch.optim.AdamW(model.parameters())
-    batch = train.examples(x, -x, torch.ones(2, dtype=torch.long, device=x.device), config, False)
-    before = processes.backward(train.losses, model, batch, 1)
-    loop.descend(optimiser, config.lr)
+    batch, losses = (x, -x, torch.ones(2, dtype=torch.long, device=x.device)), []
+    for _ in range(2):
+        torch.manual_seed(0)  # the same times and noise
+        losses.append(train.training_step(model, optimiser, batch, config, step=1000, in_stage_one=False))
     assert sum(p.numel() for p in model.parameters()) > 10e6  # the default UNet has half a million
-    assert (processes.backward(train.losses, model, batch, 1) < before).all()
+    assert (losses[1] < losses[0]).all()
 
 
 @pytest.mark.parametrize("name", ["galaxiesml", "bbbc", "seasonet", "mimic"])

@@ -11,21 +11,17 @@ import time
 
 import pytest
 import torch
-from conftest import ROOT, TINY, contents, fit
+from conftest import ROOT, TINY, contents, fit, stop_after
 from filelock import FileLock
 
-import loop
-import runs
-import sample
-import train
-from cli import UserError
-from files import storage
+from stochflow import checkpoints, interpolants, runs, sample, storage
+from stochflow.cli import UserError
 
 
 def state(run):
-    checkpoint = runs.load_checkpoint(run)
+    checkpoint = checkpoints.load(run)
     learned = [checkpoint[key] for key in ("model", "ema", "optimiser", "losses", "step", "stage_one")]
-    return storage.digest(learned, runs.load_autoencoder(run, checkpoint["options"]))
+    return storage.digest(learned, runs.load_autoencoder(run, checkpoint))
 
 
 def samples(run, out):
@@ -37,12 +33,8 @@ def test_a_run_stopped_after_every_step_equals_an_unbroken_one(folder, tmp_path,
     flags = ["--data", folder, "--two-stage", 0.5]
     whole = fit(*flags, "--out", "whole")
     monkeypatch.setenv("STOCHFLOW_CACHE", str(tmp_path / "another cache"))
-    descend = loop.descend
     for number in [signal.SIGINT, signal.SIGTERM] * 5:  # four steps of the autoencoder, then six of the flow
-        with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
-            patch.setattr(loop, "descend", lambda *x, number=number: signal.raise_signal(number) or descend(*x))
-            fit(*flags, "--out", "broken")
-        assert stop.value.code == 128 + number
+        stop_after(1, fit, *flags, "--out", "broken", number=number)
     assert state(tmp_path / "broken") == state(whole)
     assert samples(tmp_path / "broken", tmp_path / "a") == samples(whole, tmp_path / "b")
 
@@ -61,7 +53,7 @@ def test_a_run_resumes_after_its_files_have_moved_and_test_images_were_added(fol
     moved = folder.rename(tmp_path / "moved")
     shutil.copy(moved / "testB/0.png", moved / "testA/new.png")
     mine = fit("--data", moved, "--vae", "mine/autoencoder.pt", "--out", "mine", "--steps", 7)
-    assert runs.load_checkpoint(mine)["step"] == 7
+    assert checkpoints.load(mine)["step"] == 7
     assert "new.png" in samples(mine, tmp_path / "out")
 
 
@@ -111,8 +103,8 @@ def test_a_full_disk_leaves_the_last_checkpoint(folder, monkeypatch):
 
 def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_checkpoint(folder, monkeypatch):
     run = fit("--data", folder, "--vae", "none")
-    before, losses = state(run), train.losses
-    monkeypatch.setattr(train, "losses", lambda *x: losses(*x) * torch.nan)
+    before, losses = state(run), interpolants.losses
+    monkeypatch.setattr(interpolants, "losses", lambda *x: losses(*x) * torch.nan)
     with pytest.raises(UserError, match="not finite at step 7"):
         fit("--data", folder, "--vae", "none", "--steps", 9, "--save-every", 1)
     assert state(run) == before
@@ -129,12 +121,12 @@ def test_a_copy_samples_without_the_data_or_the_cache(folder, tmp_path):
 
 
 def test_a_damaged_or_newer_checkpoint_is_named(tmp_path):
-    torch.save({"format": runs.FORMAT + 1}, "checkpoint.pt")
+    torch.save({"format": checkpoints.FORMAT + 1}, "checkpoint.pt")
     with pytest.raises(UserError, match="Update stochflow"):
-        runs.load_checkpoint(tmp_path)
+        checkpoints.load(tmp_path)
     (tmp_path / "checkpoint.pt").write_bytes((tmp_path / "checkpoint.pt").read_bytes()[:100])
     with pytest.raises(UserError, match="damaged"):
-        runs.load_checkpoint(tmp_path)
+        checkpoints.load(tmp_path)
 
 
 @pytest.mark.slow

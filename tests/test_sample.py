@@ -4,21 +4,18 @@ import shutil
 import numpy as np
 import pytest
 import tifffile
-from conftest import CASES, contents, fit, make_folder, save_png
+from conftest import CASES, contents, fit, make_folder, save_png, stop_after
 from PIL import Image
 
-import loop
-import sample
-import solvers
-from cli import UserError
-from data import read_image
+from stochflow import read_image, sample
+from stochflow.cli import UserError
 
 
 def translate(run, *arguments, out="out"):
     sample.main([str(run), "--out", str(out), "--steps", "2", *map(str, arguments)])
 
 
-@pytest.mark.parametrize("solver", [*solvers.ODE_SOLVERS, *solvers.SDE_SOLVERS])
+@pytest.mark.parametrize("solver", [*sample.ODE_SOLVERS, *sample.SDE_SOLVERS])
 def test_the_test_split_is_written_losslessly_with_its_record(run, solver, tmp_path):
     translate(run, "--solver", solver, "--seed", 5)
     for kind, original in [("source", "testA"), ("target", "testB")]:
@@ -119,10 +116,8 @@ def test_an_sde_without_interpolant_noise_is_refused(folder, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_run_in_stage_one_is_refused(folder, monkeypatch):
-    monkeypatch.setattr(loop, "update_ema", lambda *_: loop.signal.raise_signal(loop.signal.SIGTERM))
-    with pytest.raises(SystemExit):
-        fit("--data", folder, "--vae", "none", "--two-stage", 0.5, "--out", "run")
+def test_a_run_in_stage_one_is_refused(folder):
+    stop_after(1, fit, "--data", folder, "--vae", "none", "--two-stage", 0.5, "--out", "run")
     with pytest.raises(UserError, match="stage 1"):
         translate("run")
 

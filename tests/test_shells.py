@@ -8,37 +8,35 @@ from conftest import ORACLES
 from scipy import stats
 from scipy.spatial.distance import cdist
 
-import distances
-import shells
-import solvers
-from cli import UserError
+from stochflow import interpolants, sample, shells
+from stochflow.cli import UserError
 
 
 @pytest.mark.parametrize("scale", [0.1, 0.3])
 def test_sinkhorn_matches_pot(scale):
     x, y = seeded.features()
-    ours = distances.sinkhorn(scale * x + 20, scale * y[:45] + 20, tolerance=1e-7)
+    ours = shells.sinkhorn(scale * x + 20, scale * y[:45] + 20, tolerance=1e-7)
     assert ours == pytest.approx(ORACLES["sinkhorn"][str(scale)], rel=1e-5)
 
 
 def test_sinkhorn_survives_costs_whose_kernel_underflows():
     x, y = torch.randn(30, 2), torch.randn(20, 2)
     x, y = x - x.mean(0), y - y.mean(0)  # then a shift adds its squared length to the cost of any plan
-    assert distances.sinkhorn(x, y + 100) == pytest.approx(distances.sinkhorn(x, y) + 20_000, abs=0.5)
+    assert shells.sinkhorn(x, y + 100) == pytest.approx(shells.sinkhorn(x, y) + 20_000, abs=0.5)
 
 
 def test_energy_and_radial_w1_against_closed_forms():
     x, y = torch.randn(3000, 1), torch.randn(3000, 1) + 1
     expected = 2 * stats.foldnorm(2**-0.5, scale=2**0.5).mean() - 4 / np.pi**0.5
-    assert distances.energy(x, y) == pytest.approx(expected, abs=0.06)
-    small = torch.tensor([distances.energy(torch.randn(4, 3), torch.randn(6, 3)) for _ in range(2000)])
+    assert shells.energy(x, y) == pytest.approx(expected, abs=0.06)
+    small = torch.tensor([shells.energy(torch.randn(4, 3), torch.randn(6, 3)) for _ in range(2000)])
     assert small.mean().abs() < 3 * small.std() / 2000**0.5
-    assert distances.radial_w1(x, -3 * x) == pytest.approx(2 * float(x.abs().mean()))
+    assert shells.radial_w1(x, -3 * x) == pytest.approx(2 * float(x.abs().mean()))
 
 
 def test_in_high_dimensions_sinkhorn_rewards_shrinking_and_the_others_do_not():
     points = shells.draw_points(512, 1, seed=0)
-    table = shells.judge(points, {})
+    table = shells.evaluate(points, {})
     nothing, fresh = table["doing nothing"], table["fresh sample"]
     assert nothing["sinkhorn"] < fresh["sinkhorn"]
     assert nothing["radial_w1"] > 0.9 > 0.05 > fresh["radial_w1"]
@@ -56,7 +54,7 @@ def test_lemma_1_n_sources_give_n_outputs_until_they_are_jittered():
             return (posterior * ((t - (1 - t) * noise**2) * offsets / variance - atoms)).sum(dim=1)
 
         x0 = atoms.repeat(400) + noise * torch.randn(2000)
-        *_, x1 = solvers.heun(v, x0, solvers.linear_grid(200).double())
+        *_, x1 = sample.heun(v, x0, sample.linear_grid(200).double())
         return x1
 
     bare, jittered = outputs(0.0), outputs(0.3)
@@ -67,18 +65,19 @@ def test_lemma_1_n_sources_give_n_outputs_until_they_are_jittered():
 
 @pytest.mark.parametrize("t", [0.1, 0.5, 0.8])
 def test_theorem_1_interpolant_noise_brings_the_sample_closer_to_the_population(t):
-    """In one dimension W1 is the area between two CDFs, and both smoothed CDFs are known exactly."""
-    rng, grid = np.random.default_rng(0), np.linspace(-15, 15, 6001)
-    spread = np.hypot((1 - t) * 0.5, t * 1.5)  # of x_t, from N(0, 0.5^2) to N(0, 1.5^2)
+    """x_t from 12 pairs, each under 2,000 evenly spread values of z, against x_t's exact distribution."""
+    quantiles = stats.norm.ppf((np.arange(24_000) + 0.5) / 24_000)
+    z, times = torch.from_numpy(quantiles[6::12]).repeat(12), torch.full((24_000,), t)
+    spread = np.hypot((1 - t) * 0.5, t * 1.5)  # of x_t without noise, from N(0, 0.5^2) to N(0, 1.5^2)
 
-    def w1(sample, gamma):
-        empirical = stats.norm.cdf(grid[:, None], sample, gamma + 1e-9).mean(axis=1)
-        return np.trapezoid(np.abs(empirical - stats.norm.cdf(grid, 0, np.hypot(spread, gamma))), grid)
+    def w1(x0, x1, a):
+        x_t, _ = interpolants.interpolate(x0, x1, z, times, interpolants.make_gamma("sin2", a))
+        return stats.wasserstein_distance(x_t, np.hypot(spread, a * np.sin(np.pi * t) ** 2) * quantiles)
 
+    rng = np.random.default_rng(0)
     for _ in range(10):
-        x0, x1 = torch.from_numpy(rng.normal(0, [[0.5], [1.5]], (2, 12)))
-        sample, _ = shells.interpolate(x0, x1, 0 * x0, torch.full((12,), t), shells.make_gamma("sin2", 0))
-        gaps = [w1(sample.numpy(), float(shells.make_gamma("sin2", a)(torch.tensor(t))[0])) for a in (0, 0.3, 1, 2)]
+        x0, x1 = torch.from_numpy(rng.normal(0, [[0.5], [1.5]], (2, 12))).repeat_interleave(2000, dim=1)
+        gaps = [w1(x0, x1, a) for a in (0, 0.3, 1, 2)]
         assert (np.diff(gaps) < 1e-3).all()
         assert gaps[-1] < gaps[0] - 1e-3
 

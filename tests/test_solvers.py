@@ -4,13 +4,13 @@ import math
 
 import pytest
 import torch
+from stochflow.interpolants import GAMMAS, make_gamma
+from stochflow.sample import Flow, Sampler
 
-import solvers
-from flows import Flow, Sampler, transport
-from interpolants import GAMMAS, make_gamma
+from stochflow import sample
 
 M0, S0, M1, S1 = -1.0, 0.5, 2.0, 1.5
-SOLVERS = solvers.ODE_SOLVERS | solvers.SDE_SOLVERS
+SOLVERS = sample.ODE_SOLVERS | sample.SDE_SOLVERS
 
 
 def exact_model(name, s0=S0, sign=1):
@@ -26,7 +26,9 @@ def exact_model(name, s0=S0, sign=1):
 
 def moments(model, name, solver, source_noise=0.0, sigma_scale=1.0):
     flow = Flow(model, None, make_gamma(name, 1.0), source_noise, sigma_scale=sigma_scale)
-    x1 = transport(flow, Sampler(solver, 200), M0 + S0 * torch.randn(40_000), None, torch.randn_like)
+    x1 = sample.last(
+        sample.trajectory(flow, Sampler(solver, 200), M0 + S0 * torch.randn(40_000), None, torch.randn_like)
+    )
     return float(x1.mean()), float(x1.std())
 
 
@@ -36,7 +38,7 @@ def test_every_solver_reaches_the_targets_mean_and_variance(name, solver):
     assert moments(exact_model(name), name, solver) == pytest.approx((M1, S1), abs=0.03)
 
 
-@pytest.mark.parametrize("solver", solvers.SDE_SOLVERS)
+@pytest.mark.parametrize("solver", sample.SDE_SOLVERS)
 def test_a_smaller_sigma_reaches_them_too(solver):
     assert moments(exact_model("sin2"), "sin2", solver, sigma_scale=0.5) == pytest.approx((M1, S1), abs=0.03)
 
@@ -54,7 +56,7 @@ def test_sampling_adds_the_source_noise_that_training_saw():
 
 
 def grid(steps):
-    return solvers.linear_grid(steps).double()
+    return sample.linear_grid(steps).double()
 
 
 @pytest.mark.parametrize(("solver", "order"), [("euler", 1), ("heun", 2), ("midpoint", 2)])
@@ -73,7 +75,7 @@ def test_sde_order_in_distribution(solver, order):
     """The drift is linear, so the end variance is a sum of squared responses to each input, with no sampling error."""
 
     def drift(x, t):
-        return solvers.sde_drift(*exact_model("sin2")(x, t), make_gamma("sin2", 1.0)(t)[0], t)
+        return sample.sde_drift(*exact_model("sin2")(x, t), make_gamma("sin2", 1.0)(t)[0], t)
 
     def error(steps):
         impulses = iter(torch.eye(steps + 2, dtype=torch.float64)[1:])  # coordinate 0 gets none
@@ -87,19 +89,19 @@ def test_sde_order_in_distribution(solver, order):
 def test_the_reported_nfe_is_the_number_of_evaluations(solver):
     calls = []
     flow = Flow(lambda x, t, _: calls.append(t) or (x, x), None, make_gamma("sin2", 1.0), 0.0)
-    transport(flow, Sampler(solver, 7), torch.zeros(1), None, torch.randn_like)
+    sample.last(sample.trajectory(flow, Sampler(solver, 7), torch.zeros(1), None, torch.randn_like))
     assert len(calls) == Sampler(solver, 7).nfe
 
 
 def test_diffusion_is_sine_squared_and_off_near_the_ends():
     t = torch.tensor([0, 0.0009, 0.25, 0.5, 0.9991, 1])
-    assert solvers.diffusion(t).tolist() == pytest.approx([0, 0, 0.5, 1, 0, 0], abs=1e-7)
+    assert sample.diffusion(t).tolist() == pytest.approx([0, 0, 0.5, 1, 0, 0], abs=1e-7)
 
 
 def test_between_like_distributions_two_midpoint_steps_keep_the_spread_that_euler_loses():
     def v(x, t):  # independent draws from N(0, 1) at both ends, so the flow ends where it began
         return (2 * t - 1) / ((1 - t) ** 2 + t**2) * x
 
-    *_, ours = solvers.midpoint(v, torch.ones(1), grid(2))
-    *_, euler = solvers.euler(v, torch.ones(1), grid(4))
+    *_, ours = sample.midpoint(v, torch.ones(1), grid(2))
+    *_, euler = sample.euler(v, torch.ones(1), grid(4))
     assert (float(ours), float(euler)) == pytest.approx((0.98, 0.72))

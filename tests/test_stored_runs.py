@@ -6,17 +6,14 @@ import numpy as np
 import pytest
 from conftest import ROOT
 
-import runs
-import sample
-import train
-from data import read_image
+from stochflow import checkpoints, read_image, sample, train
 
 STORED = ROOT / "tests" / "stored-runs"
 FLAGS = ["--size", "8", "--two-stage", "--width", "8", "--vae-width", "4", "--vae-steps", "20", "--batch", "4"]
 FLAGS += ["--source-noise", "0.1"]
 
 
-@pytest.fixture(params=range(1, runs.FORMAT + 1))
+@pytest.fixture(params=range(1, checkpoints.FORMAT + 1))
 def stored(request, tmp_path):
     """Holds data/, the run/ that `FLAGS` and 60 steps made of it, and that run's generated/ test images."""
     return shutil.copytree(STORED / f"format-{request.param}", tmp_path / "stored")
@@ -30,7 +27,15 @@ def test_it_samples_as_it_did(stored):
 
 
 def test_it_trains_on(stored):
-    before = runs.load_checkpoint(stored / "run")["losses"]
+    before = checkpoints.load(stored / "run")["losses"]
     train.main(["--data", str(stored / "data"), "--out", str(stored / "run"), *FLAGS, "--steps", "62"])
-    after = runs.load_checkpoint(stored / "run")["losses"]
+    after = checkpoints.load(stored / "run")["losses"]
     assert len(after) == 62 and after[:60].equal(before)
+
+
+def test_it_translates_without_its_held_out_images(stored):
+    (stored / "run/held_out.npz").unlink()
+    sample.main(
+        [str(stored / "run"), "--out", "out", "--input", str(stored / "data/testA"), "--solver", "heun", "--steps", "4"]
+    )
+    assert np.abs(read_image(stored / "generated/0.png").astype(int) - read_image("out/generated/0.png")).max() <= 2

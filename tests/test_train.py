@@ -5,19 +5,9 @@ import pytest
 import torch
 from conftest import fit, numbered, save_png
 
-import batches
-import data
-import flows
-import latents
-import loop
-import processes
-import runs
-import sample
-import tasks
-import train
-import train_vae
-from cli import UserError
-from config import Config
+from stochflow import checkpoints, interpolants, latents, read_image, sample, tasks, train, vae
+from stochflow.cli import UserError
+from stochflow.config import Config
 
 
 @pytest.mark.parametrize("stage_one", [False, True])
@@ -26,8 +16,8 @@ from config import Config
 def test_each_injection_changes_the_batch_as_algorithm_1_says(stage_one, source_noise, a):
     x0, x1, label = torch.full((32, 20_000), 5.0), torch.full((32, 20_000), -3.0), torch.ones(32, dtype=torch.long)
     config = Config(source_noise=source_noise, gamma="quadratic", gamma_scale=a)
-    x, t, *_ = batch = train.examples(x0, x1, label, config, stage_one)
-    v_loss, eta_loss = train.losses(lambda x, *_: (0 * x, 0 * x), *batch)
+    x, t, *_ = batch = train.noisy_batch(x0, x1, label, config, stage_one)
+    v_loss, eta_loss = interpolants.losses(lambda x, *_: (0 * x, 0 * x), *batch)
     start, spread = (0, 1) if stage_one else (5, source_noise)
     torch.testing.assert_close(x.mean(1), (1 - t) * start - 3 * t, atol=0.03, rtol=0)
     torch.testing.assert_close(x.std(1), torch.hypot((1 - t) * spread, a * t * (1 - t)), atol=1e-5, rtol=0.03)
@@ -36,10 +26,8 @@ def test_each_injection_changes_the_batch_as_algorithm_1_says(stage_one, source_
 
 
 def test_stage_one_lasts_for_its_share_of_the_steps(folder, monkeypatch):
-    stages, backward, examples = [], processes.backward, train.examples
-    last = {}
-    monkeypatch.setattr(train, "examples", lambda *x: last.update(stage=x[-1]) or examples(*x))
-    monkeypatch.setattr(processes, "backward", lambda *x: stages.append(last["stage"]) or backward(*x))
+    stages, step = [], train.training_step
+    monkeypatch.setattr(train, "training_step", lambda *x: stages.append(x[-1]) or step(*x))
     fit("--data", folder, "--vae", "none", "--steps", 10, "--two-stage", 0.3)
     assert stages == [True] * 3 + [False] * 7
 
@@ -47,10 +35,10 @@ def test_stage_one_lasts_for_its_share_of_the_steps(folder, monkeypatch):
 @pytest.mark.parametrize("coupling", ["independent", "ot"])
 def test_an_epoch_covers_the_targets_and_can_be_entered_anywhere(coupling):
     sides, config = (numbered(70), numbered(64)), Config(batch=4, coupling=coupling)
-    drawn = torch.stack([torch.stack(batch[:2]).cpu() for batch in islice(batches.endless(*sides, config), 35)])
+    drawn = torch.stack([torch.stack(batch[:2]).cpu() for batch in islice(train.training_batches(*sides, config), 35)])
     assert drawn[:16, 1].flatten().sort().values.tolist() == list(range(64))
     assert not torch.equal(drawn[:16], drawn[16:32])
-    assert torch.equal(torch.stack(next(batches.endless(*sides, config, first=19))[:2]).cpu(), drawn[19])
+    assert torch.equal(torch.stack(next(train.training_batches(*sides, config, first_step=19))[:2]).cpu(), drawn[19])
     sources, targets = drawn[:4].transpose(0, 1).flatten(1)
     assert torch.equal(sources.argsort(), targets.argsort()) == (coupling == "ot")  # in one dimension, OT sorts
 
@@ -59,10 +47,10 @@ def test_the_ema_forgets_the_initial_weights_and_reaches_its_decay():
     model = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
     ema = copy.deepcopy(model)
     model.weight.fill_(5)
-    loop.update_ema(ema, model, 0)
+    train.update_ema(ema, model, 0)
     assert ema.weight.item() == 5
     model.weight.fill_(6)
-    loop.update_ema(ema, model, 10**6)
+    train.update_ema(ema, model, 10**6)
     assert ema.weight.item() == pytest.approx(5.001)
 
 
@@ -76,14 +64,14 @@ def test_the_flow_learns_more_than_the_normalisation_gives(tmp_path):
     run = fit("--data", "data", "--steps", 400, "--width", 16, "--batch", 8, "--two-stage")
     sample.main([str(run), "--out", "out", "--steps", "8"])
     for path in (tmp_path / "out/generated").iterdir():
-        image = data.read_image(path)
+        image = read_image(path)
         assert image[:4].mean() < 40 < 180 < image[4:].mean()
 
 
 def test_latents_are_standardised(run):
-    checkpoint = runs.load_checkpoint(run)
+    checkpoint = checkpoints.load(run)
     dataset = tasks.load(tasks.stored_config(checkpoint["options"]))
-    x = latents.encode_all(flows.load_flow(run, checkpoint).codec, dataset["train"])[0]
+    x = latents.encode_all(sample.load(run).codec, dataset["train"])[0]
     assert x.mean(dim=(0, 2, 3)).abs().max() < 1e-4
     assert x.std() == pytest.approx(1, abs=0.02)
 
@@ -91,7 +79,7 @@ def test_latents_are_standardised(run):
 def test_the_compact_autoencoder_has_four_channels_and_serves_another_run(folder):
     usual, compact = fit("--data", folder), fit("--data", folder, "--vae", "compact")
     again = fit("--data", folder, "--vae", compact / "autoencoder.pt")
-    found = [runs.load_checkpoint(run) for run in (usual, compact, again)]
+    found = [checkpoints.load(run) for run in (usual, compact, again)]
     assert [checkpoint["unet"]["channels"] for checkpoint in found] == [32, 4, 4]
     assert torch.equal(found[1]["losses"], found[2]["losses"])
     for checkpoint in found[1:]:  # standardised, as for the usual one, and not scaled as for a published one
@@ -99,8 +87,8 @@ def test_the_compact_autoencoder_has_four_channels_and_serves_another_run(folder
 
 
 def test_autoencoder_and_latents_are_shared_until_the_data_changes(folder, tmp_path, monkeypatch):
-    trained, original = [], train_vae.fit
-    monkeypatch.setattr(train_vae, "fit", lambda *x: trained.append(1) or original(*x))
+    trained, original = [], vae.training_loop
+    monkeypatch.setattr(vae, "training_loop", lambda *x: trained.append(1) or original(*x))
 
     def counts():
         return len(trained), len(list((tmp_path / "cache/latents").glob("*.f32"))) / 2  # training and validation
@@ -110,7 +98,7 @@ def test_autoencoder_and_latents_are_shared_until_the_data_changes(folder, tmp_p
     fit("--data", folder, "--steps", 1, "--vae", first / "autoencoder.pt")
     assert counts() == (1, 1)
     for path in (folder / "trainB").iterdir():
-        save_png(path, 255 - data.read_image(path))
+        save_png(path, 255 - read_image(path))
     assert fit("--data", folder, "--steps", 1) != first
     assert counts() == (2, 2)
     fit("--data", folder, "--steps", 1, "--size", 4)
@@ -131,7 +119,7 @@ def test_standard_flow_matching_draws_uniform_times():
 
 def test_epochs_count_passes_over_the_targets(folder):
     run = train.main(["--data", str(folder), "--vae", "none", "--width", "8", "--batch", "4", "--epochs", "2"])
-    assert runs.load_checkpoint(run)["step"] == 6  # 10 training targets, in batches of 4
+    assert checkpoints.load(run)["step"] == 6  # 10 training targets, in batches of 4
 
 
 @pytest.mark.parametrize(

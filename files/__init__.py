@@ -1,1 +1,0 @@
-"""Reading, checking and writing files. None of the method is here."""

@@ -1,0 +1,112 @@
+"""Which autoencoder does --vae name, and what is it trained on? `vae.load_or_train` does the training.
+
+train           ours: a small relative of kl-f4, trained on the run's images. It keeps nearly all their detail.
+compact         the same with a latent about as small as kl-f4's. Its decoder makes up the finest texture.
+kl-f4, taesd3   the published weights, as they are or fine-tuned for --vae-steps
+kl-f4-scratch   kl-f4's layers and loss, trained from nothing
+FILE            the autoencoder.pt of a run, or a copy of either published file
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor
+
+from stochflow import devices, storage
+from stochflow.cli import UserError
+from stochflow.config import Config
+from stochflow.data import Split
+from stochflow.normalisation import Scale, normalise
+from stochflow.pretrained import weights
+from stochflow.transforms import repeat_channels
+
+OURS = ("train", "compact")
+NAMES = (*OURS, "none", "kl-f4", "kl-f4-scratch", "taesd3")
+SEED = 0  # not --seed: runs with different seeds share one autoencoder
+
+
+class SavedAutoencoder(TypedDict):
+    """What autoencoder.pt holds."""
+
+    kind: str  # one of OURS, "kl-f4" or "taesd3"
+    architecture: dict[str, Any]  # the arguments of its class
+    weights: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Source:
+    """What --vae names, before any training."""
+
+    kind: str  # as in SavedAutoencoder
+    state: weights.State | None = None  # a published file's tensors
+    finished: SavedAutoencoder | None = None  # a run's autoencoder, which is used as it is
+
+    @property
+    def published(self) -> bool:
+        """Whether it is kl-f4 or TAESD3, which take three channels in [-1, 1]."""
+        return self.kind not in OURS
+
+
+@dataclass(frozen=True)
+class TrainingImages:
+    """Both sides' training images, as an autoencoder sees them: normalised, and with one number of channels."""
+
+    split: Split
+    scales: dict[str, Scale]
+    channels: int
+
+    @property
+    def size(self) -> int:
+        return self.split["target"].shape[-1]
+
+    def draw(self, count: int) -> Tensor:
+        """A random batch on the device, half of it from each side."""
+        halves = []
+        for side, images in self.split.items():
+            pixels = images.take(torch.randint(len(images), (count // 2,)).tolist()).pixels()
+            x = normalise(devices.send(pixels, devices.precise()), self.scales[side])
+            halves.append(repeat_channels(x, self.channels))
+        return devices.send(torch.cat(halves))
+
+
+def find(vae: str) -> Source | None:
+    """What a value of --vae stands for, or None for pixels. Published weights are downloaded here."""
+    if vae == "none":
+        return None
+    if vae in (*OURS, "kl-f4-scratch"):
+        return Source(vae.removesuffix("-scratch"))
+    path = weights.fetch(vae, "give the file's path to --vae") if vae in NAMES else Path(vae)
+    if not path.is_file():
+        raise UserError(f"--vae {vae} is no file, and not one of {', '.join(NAMES)}.")
+    content = weights.read(path)
+    keys = set(content) if isinstance(content, dict) else set()
+    if keys == {"kind", "architecture", "weights"}:
+        return Source(content["kind"], finished=content)
+    if "state_dict" in keys:
+        return Source("kl-f4", content["state_dict"])
+    if "encoder.layers.0.weight" in keys:
+        return Source("taesd3", {key.replace(".layers.", "."): tensor for key, tensor in content.items()})
+    raise UserError(f"{path} is not a run's autoencoder.pt, kl-f4's checkpoint or TAESD3's .safetensors file.")
+
+
+def channels_for(source: Source | None, train: Split) -> int:
+    """The channels that both sides are given. A flow keeps its dimension, so the side with fewer repeats its own."""
+    channels = max(images.shape[0] for images in train.values())
+    if source and source.published:
+        if channels > 3:
+            raise UserError(
+                f"{source.kind} takes 3 channels, not {channels}. Pick them with --bands, or use --vae train."
+            )
+        return 3
+    if source and source.finished and (own := source.finished["architecture"]["channels"]) != channels:
+        raise UserError(f"the --vae file is for {own} channels, and these images have {channels}.")
+    return channels
+
+
+def cache_key(source: Source, images: TrainingImages, shape: dict[str, Any], config: Config, code: Path) -> str:
+    """A digest of all that a trained autoencoder depends on. An edit to `code`, or to a published one's, counts."""
+    files = [code, *(Path(weights.__file__).with_name(name) for name in ("fine_tuning.py", "taesd3.py"))]
+    recipe = source.kind, source.state, shape, config.vae_steps, [path.read_bytes() for path in files]
+    return storage.digest([x.fingerprint() for x in images.split.values()], recipe)

@@ -1,0 +1,76 @@
+"""checkpoint.pt: what it holds, and saving and loading it. Its keys change only with a migration."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict, cast
+
+from torch import Tensor
+
+from stochflow import migrations, storage
+from stochflow.cli import UserError
+from stochflow.data import Domain
+
+FILE, FORMAT = "checkpoint.pt", 1
+
+Options = dict[str, Any]  # the fields of a Config, and "method": "flow" or a baseline's name
+
+
+class CodecState(TypedDict):
+    """The statistics of a `latents.Codec`. Its autoencoder has a file of its own."""
+
+    scales: dict[str, dict[str, Tensor]]  # side -> the fields of its Scale
+    channels: int
+    mean: Tensor
+    std: Tensor
+
+
+class Checkpoint(TypedDict):
+    """A run's state, as tensors and plain data. A baseline has its own networks' keys in place of the last four."""
+
+    options: Options
+    inputs: str  # a digest of the training images, and of any autoencoder's file
+    domains: dict[str, dict[str, Any]]  # side -> the fields of its Domain
+    classes: list[str]  # their names; class k has the label k + 1
+    stage_one: int  # how many steps start from noise
+    step: int  # how many are done
+    losses: Tensor  # (step, 2): the v loss and the eta loss of each
+    held_out_losses: dict[int, list[float]]  # the same on the validation split, by step
+    # A new run gains these as it goes.
+    codec: NotRequired[CodecState]
+    unet: NotRequired[dict[str, Any]]  # the arguments of UNet
+    model: NotRequired[dict[str, Tensor]]
+    ema: NotRequired[dict[str, Tensor]]
+    optimiser: NotRequired[dict[str, Any]]
+
+
+def save(run: Path, checkpoint: Mapping[str, Any]) -> None:
+    storage.save(run / FILE, {**checkpoint, "format": FORMAT})
+
+
+def load(run: Path) -> Checkpoint:
+    """The checkpoint in a run folder, on the CPU."""
+    if not (run / FILE).is_file():
+        raise UserError(f"{run} has no {FILE}. Give the run folder that training printed.")
+    checkpoint = storage.load(run / FILE)
+    if not isinstance(checkpoint, dict) or "format" not in checkpoint:
+        raise UserError(f"{run / FILE} is not a stochflow checkpoint.")
+    if checkpoint["format"] != FORMAT:
+        raise UserError(f"{run} has format {checkpoint['format']}, and this code reads {FORMAT}. Update stochflow.")
+    return cast(Checkpoint, checkpoint)
+
+
+def load_for_sampling(run: Path) -> Checkpoint:
+    """A run's checkpoint, if it holds a flow that can translate."""
+    checkpoint = load(run)
+    if checkpoint["options"]["method"] != "flow":
+        raise UserError(f"{run} belongs to a baseline, whose own command samples it.")
+    if checkpoint["step"] <= checkpoint["stage_one"]:
+        raise UserError(f"{run} is still in stage 1, and has seen no source image. Run its training command again.")
+    if "domains" not in checkpoint:
+        checkpoint["domains"] = migrations.recover_domains(run, checkpoint)
+    return checkpoint
+
+
+def domains(checkpoint: Checkpoint) -> dict[str, Domain]:
+    """What the run's "source" and "target" images are like."""
+    return {side: Domain.from_fields(fields) for side, fields in checkpoint["domains"].items()}

@@ -1,0 +1,121 @@
+"""Every option of a training run, in one place. The flags are made from these fields.
+
+Options resolve as default < the task's preset < flag. The defaults are ours, chosen on validation splits
+(docs/results.md); the paper's values are given in the help.
+"""
+
+import argparse
+import math
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from stochflow.cli import Parser
+
+
+def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+    """A flag's type, which refuses anything outside low <= value < high before work begins."""
+
+    def convert(text: str) -> Any:
+        try:
+            if low <= kind(text) < high:
+                return kind(text)
+        except ValueError:
+            pass
+        bounds = f"of at least {low}" + (f" and below {high}" if high < math.inf else "")
+        raise argparse.ArgumentTypeError(f"needs {'a whole' if kind is int else 'a'} number {bounds}, not {text!r}")
+
+    return convert
+
+
+def band_list(text: str) -> tuple[int, ...]:
+    return tuple(number(int, 0)(band) for band in text.split(","))
+
+
+def option(default: Any, help: str, **flag: Any) -> Any:
+    """A field of Config, with the arguments of its flag."""
+    return field(default=default, metadata={"help": help, **flag})
+
+
+COUNT, AMOUNT, FRACTION = number(int, 1), number(float, 0), number(float, 0, 1)
+
+# The default --vae-steps for each --vae.
+VAE_STEPS = {"train": 600, "compact": 600, "kl-f4-scratch": 100_000, "kl-f4": 0, "taesd3": 0}
+
+
+@dataclass(frozen=True)
+class Config:
+    """The options of a training run. `tasks.configure` makes one from flags and a task's preset."""
+
+    data: str = option(
+        "", "a folder with trainA/ and trainB/, or a task: {tasks}", required=True, metavar="NAME|FOLDER"
+    )
+    root: str | None = option(None, "where a published dataset was unpacked", metavar="DIR")
+    out: str | None = option(None, "the run folder (default: under runs/, named after the options)", metavar="RUN")
+    classes: bool = option(False, "the subfolders of trainB/ are classes to condition on", action="store_true")
+    paired: bool = option(
+        False, "files with one stem show one scene; implied by --coupling paired", action="store_true"
+    )
+    size: int | None = option(None, "side in pixels (default: the images' own, up to 64)", type=number(int, 4, 2049))
+    bands: tuple[int, ...] | None = option(None, "bands to use, counted from 0", type=band_list, metavar="I,J,K")
+    crop: float = option(0.0, "train on random squares of this share of the side; 0 for whole images", type=FRACTION)
+    flips: bool = option(False, "train on turned and mirrored images too", action=argparse.BooleanOptionalAction)
+    max_train: int | None = option(None, "train on at most this many images a side", type=COUNT)
+
+    two_stage: float = option(
+        0.0, "injection 1: share of the steps that start from noise; 0.2 if no number follows",
+        type=FRACTION, nargs="?", const=0.2, metavar="FRACTION",
+    )  # fmt: skip
+    source_noise: float = option(0.02, "injection 2: noise on the source; 1 in the paper", type=AMOUNT)
+    gamma: str = option("sin2", "injection 3: shape of the interpolant noise")
+    gamma_scale: float = option(0.1, "injection 3: its scale a; 1 in the paper", type=AMOUNT)
+    times: str = option(
+        "uniform",
+        "how t is drawn (default: uniform, or early for pairs outside FlowEO's presets)",
+        choices=["uniform", "early"],
+    )
+    coupling: str = option("ot", "which source meets which target", choices=["independent", "grouped", "paired", "ot"])
+
+    vae: str = option("train", "the autoencoder: train, compact, none (pixels), kl-f4, kl-f4-scratch, taesd3 or a file")
+    vae_steps: int = option(
+        0, "its training steps (default: 600 for train and compact, none for published weights)", type=number(int, 0)
+    )
+    vae_width: int | None = option(None, "its channels at full resolution (default: by size)", type=number(int, 4))
+
+    steps: int = option(3000, "the flow's training steps, both stages together", type=COUNT)
+    epochs: int | None = option(None, "passes over the targets, in place of --steps", type=COUNT)
+    width: int | None = option(None, "the UNet's channels at its finest level (default: by size)", type=number(int, 4))
+    batch: int = option(32, "images in a step, on all GPUs together", type=COUNT)
+    accumulate: int = option(1, "work through each batch in this many parts, to save memory", type=COUNT)
+    lr: float = option(2e-3, "AdamW's learning rate", type=number(float, 1e-12))
+    weight_decay: float = option(0.5, "AdamW's weight decay; strong, because data are few", type=AMOUNT)
+    save_every: int = option(250, "steps between checkpoints", type=COUNT)
+    seed: int = option(0, "seed of the flow's weights, batches and noise", type=number(int, 0))
+
+    # What sample.py uses unless told otherwise. A preset may set them; they have no flags here.
+    solver: str = "heun"
+    solver_steps: int = 50
+    kappa: float = 0.0
+
+    def steps_per_epoch(self, targets: int) -> int:
+        return math.ceil(targets / self.batch)
+
+    def crop_side(self, side: int) -> int:
+        """The side of a training crop, on a grid of which the whole image takes `side` positions."""
+        return math.ceil(side * self.crop) or side
+
+
+def make_parser(
+    description: str | None, tasks: Sequence[str], gammas: Sequence[str], without: Container[str]
+) -> Parser:
+    """A flag for each field of Config. It returns only those that were typed, so that a preset can fill in the rest."""
+    flags = Parser(description)
+    length = flags if "steps" in without else flags.add_mutually_exclusive_group()  # an empty group breaks --help
+    for f in (f for f in fields(Config) if f.metadata and f.name not in without):
+        flag: dict[str, Any] = dict(f.metadata) | ({"choices": gammas} if f.name == "gamma" else {})
+        flag["help"] = flag["help"].format(tasks=", ".join(tasks)) + (
+            f" (default: {f.default})" if f.default and "default" not in flag["help"] else ""
+        )
+        group = length if f.name in ("steps", "epochs") else flags
+        group.add_argument("--" + f.name.replace("_", "-"), default=argparse.SUPPRESS, **flag)
+    return flags

@@ -1,0 +1,154 @@
+"""Sets of images as tensors, of the size that a run works at.
+
+Nothing is forced to 8-bit RGB: images keep their units, depth and bands. And no set is ever held in memory:
+`Images` knows the names, and reads an image when it is asked for. `formats.py` decodes a single file,
+`image_sets.py` makes sets of them, and `normalisation.py` takes the tensors to the network's range.
+"""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stochflow import normalisation
+from stochflow.storage import digest
+
+VALUES_PER_BATCH = 2**20  # when a whole set is streamed
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one side's files become its images. The run keeps it, so that new files can be prepared alike."""
+
+    bands: tuple[int, ...] | None = None  # which of a file's bands to take; None for all
+    span: tuple[float, float] | None = None  # the sensor's range, to which values are clipped
+    softening: float | None = None  # for flux with a long bright tail: values become asinh(flux / softening)
+    blank: float | None = None  # a pixel with this value in every band is no-data
+    squash: bool = False  # make the whole image square, in place of taking its central square
+    file_dtype: str | None = None  # the files' number type
+    file_side: int | None = None  # their shorter side in pixels, before resizing
+
+
+@dataclass(frozen=True)
+class Domain:
+    """What one side's images are like. It is all that a run needs to translate new ones, and holds no pixel."""
+
+    shape: tuple[int, ...]  # (C, H, W) in training
+    dtype: str  # the number type that they are saved in
+    recipe: Recipe
+    black_white: tuple[float, float]  # the values to show as black and white
+    class_counts: dict[str, int]  # in the test split
+
+    @staticmethod
+    def from_fields(fields: dict[str, Any]) -> "Domain":
+        """The inverse of `dataclasses.asdict`."""
+        return replace(Domain(**fields), recipe=Recipe(**fields["recipe"]))
+
+
+@dataclass(frozen=True)
+class Images:
+    """One side of one split. Everything in it is looked up by name."""
+
+    read: Callable[[str], Tensor]  # (C, H, W), float32 in the files' own units, with NaN for no-data
+    names: list[str]
+    shape: tuple[int, ...]  # (C, H, W)
+    dtype: str  # the number type that they are saved in, such as "uint16"
+    recipe: Recipe = field(default_factory=Recipe)
+    digests: Mapping[str, str] = field(default_factory=dict)  # of the pixels in each file
+    labels: Mapping[str, str] = field(default_factory=dict)  # each image's class, if there are classes
+    groups: Mapping[str, str] = field(default_factory=dict)  # its plate or batch, for the grouped coupling
+    masks: Mapping[str, Callable[[], Tensor]] = field(default_factory=dict)  # only floweo/ ever reads them
+    paired: bool = False  # whether the other side shows the same scenes under the same names
+    duplicates: tuple[str, ...] = ()  # held-out images that are training images too
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def take(self, indices: Iterable[int]) -> "Images":
+        return replace(self, names=[self.names[i] for i in indices])
+
+    def first(self, count: int | None) -> "Images":
+        return replace(self, names=self.names[:count])
+
+    def spread(self, count: int) -> "Images":
+        """At most that many images, from all over the set."""
+        return replace(
+            self, names=[self.names[i * len(self) // count] for i in range(count)] if count < len(self) else self.names
+        )
+
+    def unseen(self) -> "Images":
+        """The set without its duplicates of training images."""
+        duplicates = set(self.duplicates)
+        return replace(self, names=[name for name in self.names if name not in duplicates])
+
+    def batches(self, size: int | None = None) -> Iterator["Images"]:
+        size = size or max(1, VALUES_PER_BATCH // math.prod(self.shape))
+        return (replace(self, names=self.names[i : i + size]) for i in range(0, len(self), size))
+
+    def pixels(self) -> Tensor:
+        """All the set's images as one tensor (N, C, H, W). Take a batch first."""
+        return torch.stack(in_parallel(self.read, self.names))
+
+    @cached_property
+    def summary(self) -> Tensor:
+        """A bounded sample of the pixels, for statistics."""
+        return normalisation.summarise((batch.pixels() for batch in self.batches()), len(self) * math.prod(self.shape))
+
+    @cached_property
+    def black_white(self) -> tuple[float, float]:
+        """The values to show as black and white."""
+        return (0.0, 255.0) if self.dtype == "uint8" else normalisation.display_range(self.summary)
+
+    def class_counts(self) -> dict[str, int]:
+        return dict(Counter(self.labels[name] for name in self.names if name in self.labels))
+
+    def domain(self, test: "Images | None" = None) -> Domain:
+        """What these images are like, with the classes in the proportions of the `test` images if those are given."""
+        return Domain(self.shape, self.dtype, self.recipe, self.black_white, (test or self).class_counts())
+
+    def origin(self) -> str:
+        """A digest of what the files hold, the same on every machine."""
+        return digest([(n, self.digests.get(n), self.labels.get(n), self.groups.get(n)) for n in self.names])
+
+    def fingerprint(self) -> str:
+        """The key for whatever is computed from these images. A few are read, so that a change of code counts too."""
+        return digest([self.digests[name] for name in self.names], self.first(4).pixels())
+
+
+Split = dict[str, Images]  # "source" and "target"; a simulator adds "truth", the sources' true counterparts
+Dataset = dict[str, Split]  # "train", "val" and "test"
+
+
+def in_memory(pixels: Tensor, names: list[str], dtype: str) -> Images:
+    by_name = dict(zip(names, pixels, strict=True))
+    return Images(by_name.__getitem__, names, tuple(pixels.shape[1:]), dtype)
+
+
+def simulated(pixels: Tensor, *settings: object) -> Images:
+    """8-bit images that are known by their simulator's settings, since their last bits may vary between machines."""
+    names, origin = [f"{i:04d}.png" for i in range(len(pixels))], digest(*settings)
+    return replace(in_memory(pixels, names, "uint8"), digests={name: origin + name for name in names})
+
+
+def concatenate(batches: Iterable[Images]) -> Images:
+    """A few batches as one set in memory."""
+    batches = list(batches)
+    names = [name for batch in batches for name in batch.names]
+    return in_memory(torch.cat([batch.pixels() for batch in batches]), names, batches[0].dtype)
+
+
+def in_parallel(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """Map a function over the items in threads. Decoders let go of Python's lock, so they read files at once."""
+    workers = min(8, os.cpu_count() or 1, len(items))
+    if workers <= 1:
+        return [function(item) for item in items]
+    shares = [items[len(items) * i // workers : len(items) * (i + 1) // workers] for i in range(workers)]
+    with ThreadPoolExecutor(workers) as pool:
+        return [result for results in pool.map(lambda share: list(map(function, share)), shares) for result in results]

@@ -1,0 +1,151 @@
+"""Between images in their own units and the space in which the flow runs.
+
+    pixels -> normalised by their domain's statistics -> autoencoder -> standardised latents
+
+The injected noises are measured against data of unit variance, which is why each latent channel is standardised.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import product
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from stochflow import class_labels, devices, storage, views
+from stochflow.checkpoints import CodecState
+from stochflow.cli import UserError
+from stochflow.data import Images, Split, in_memory
+from stochflow.normalisation import Scale, denormalise, normalise
+from stochflow.transforms import repeat_channels
+
+LEAST_STD = 1e-3  # a channel that holds nothing but rounding errors must not be blown up to unit variance
+STATISTICS_FROM = 256  # images a side
+
+
+class Autoencoder(Protocol):
+    """What this file needs of an autoencoder: `vae.Autoencoder` and TAESD3 both have it."""
+
+    factor: int  # pixels per latent position, along each side
+
+    def encode(self, x: Tensor) -> Tensor: ...
+    def decode(self, latent: Tensor) -> Tensor: ...
+    def state_dict(self) -> dict[str, Tensor]: ...
+
+
+@dataclass(frozen=True)
+class Codec:
+    """All that `encode` and `decode` need to know."""
+
+    scales: dict[str, Scale]  # for "source" and "target"
+    channels: int  # a side with fewer has its own repeated
+    mean: Tensor  # of each channel of the latents
+    std: Tensor
+    vae: Autoencoder | None = None  # None: the flow runs on pixels
+
+    def state(self) -> CodecState:
+        """The statistics, as a checkpoint keeps them."""
+        scales = {side: asdict(scale) for side, scale in self.scales.items()}
+        return {"scales": scales, "channels": self.channels, "mean": self.mean, "std": self.std}
+
+
+@dataclass(frozen=True)
+class Latents:
+    """One side's images as points of the flow's space."""
+
+    x: Tensor  # (turns, N, C, H, W), on the GPU or mapped from the disk
+    labels: Tensor  # (N,) numbers on the CPU, as are the groups
+    groups: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def shape(self) -> torch.Size:
+        """(C, H, W) of one latent."""
+        return self.x.shape[2:]
+
+    def take(self, indices: Tensor, turn: int = 0) -> Tensor:
+        """Those images' latents on the device, under one of the eight flips and rotations."""
+        # Pixels can be turned now. A mirrored latent is not the mirrored image's, so those were all encoded.
+        stored, now = (turn, 0) if len(self.x) > 1 else (0, turn)
+        return views.turned(devices.send(self.x[stored][devices.send(indices, self.x.device)]), now)
+
+
+@torch.no_grad()
+def encode(codec: Codec, pixels: Tensor, side: str) -> Tensor:
+    """A batch of one side's images, (B, C, H, W), to points of the flow's space on the device."""
+    x = normalise(pixels.to(devices.precise()), codec.scales[side]).to(devices.pick())
+    x = repeat_channels(x, codec.channels)
+    if codec.vae is not None:
+        with devices.mixed_precision():
+            x = codec.vae.encode(x).float()
+    return (x - codec.mean.to(x.device)) / codec.std.to(x.device)
+
+
+@torch.no_grad()
+def decode(codec: Codec, latents: Tensor, size: Sequence[int], side: str = "target") -> Tensor:
+    """Points of the flow's space to images of that height and width, in a side's units and channels, on the CPU."""
+    if not latents.isfinite().all():
+        raise UserError("the flow's output is not finite. Sample with more --steps, or train with a smaller --lr.")
+    x, scale = latents * codec.std.to(latents.device) + codec.mean.to(latents.device), codec.scales[side]
+    if codec.vae is not None:
+        with devices.mixed_precision():
+            x = codec.vae.decode(x)
+    x = x.mean(dim=1, keepdim=True) if len(scale.mean) == 1 else x[:, : len(scale.mean)]  # undo the repetition
+    return denormalise(x[..., : size[0], : size[1]].to(devices.precise()), scale).cpu()
+
+
+def decode_batch(codec: Codec, latents: Tensor, inputs: Images, dtype: str, side: str = "target") -> Images:
+    """The latents that a batch of `inputs` was moved to, as that side's images under the inputs' names."""
+    return in_memory(decode(codec, latents, inputs.shape[1:], side), inputs.names, dtype)
+
+
+def fit_codec(scales: dict[str, Scale], channels: int, vae: Autoencoder | None, train: Split) -> Codec:
+    """A codec whose latents have zero mean and unit variance in each channel, over both sides' training images."""
+    codec = Codec(scales, channels, torch.tensor(0.0), torch.tensor(1.0), vae)
+    if vae is None:
+        return codec
+    some = {side: x.spread(STATISTICS_FROM).batches(devices.batch_size(x.shape)) for side, x in train.items()}
+    x = torch.cat([encode(codec, batch.pixels(), side).cpu() for side, batches in some.items() for batch in batches])
+    std, mean = torch.std_mean(x, dim=(0, 2, 3))
+    return replace(codec, mean=mean[:, None, None], std=std[:, None, None].clamp(min=LEAST_STD))
+
+
+def encode_all(codec: Codec, split: Split, flips: bool = False) -> Tensor:
+    """The latents (turns, N, C, H, W) of the sources and then the targets, from the cache if a run has made them."""
+    sets = {side: split[side] for side in ("source", "target")}
+    turns, count = views.TURNS if flips and codec.vae else 1, sum(map(len, sets.values()))
+
+    def encoded() -> Iterator[Tensor]:
+        with tqdm(desc="encoding", total=turns * count, unit="image", delay=2, mininterval=1, leave=False) as bar:
+            for turn, (side, images) in product(range(turns), sets.items()):
+                for batch in images.batches(devices.batch_size(images.shape)):
+                    yield encode(codec, views.turned(batch.pixels(), turn), side)
+                    bar.update(len(batch))
+
+    weights = codec.vae.state_dict() if codec.vae else None
+    key = storage.digest(codec.state(), weights, turns, [images.fingerprint() for images in sets.values()])
+    shape = (turns, count, *encode(codec, sets["target"].first(1).pixels(), "target").shape[1:])
+    return devices.resident(storage.cached_array("latents", key, shape, encoded()))
+
+
+def encode_split(codec: Codec, split: Split, classes: Sequence[str], flips: bool = False) -> tuple[Latents, Latents]:
+    """The latents of a split's sources and of its targets, with their labels and groups."""
+    sources, targets = split["source"], split["target"]
+    x0, x1 = encode_all(codec, split, flips).split([len(sources), len(targets)], dim=1)
+    number = {group: i for i, group in enumerate(sorted({"", *sources.groups.values(), *targets.groups.values()}))}
+
+    def describe(x: Tensor, images: Images) -> Latents:
+        groups = torch.tensor([number[images.groups.get(name, "")] for name in images.names])
+        return Latents(x, class_labels.numbers(images, classes), groups)
+
+    return describe(x0, sources), describe(x1, targets)
+
+
+def load_codec(state: CodecState, vae: Autoencoder | None) -> Codec:
+    """The codec with a checkpoint's statistics and that autoencoder."""
+    scales = {side: Scale(**scale) for side, scale in state["scales"].items()}
+    return Codec(scales, state["channels"], state["mean"], state["std"], vae)

@@ -1,0 +1,52 @@
+"""What a person sees of a training run: its settings, the pictures as it goes, and what to do next."""
+
+from pathlib import Path
+
+import torch.nn.functional as F
+
+from stochflow import cli, plots, runs
+from stochflow.checkpoints import Checkpoint
+from stochflow.config import Config
+from stochflow.data import Split
+from stochflow.normalisation import to_signed
+from stochflow.plots import COLUMNS as COLUMNS  # how many images a picture shows
+
+
+def announce(config: Config, method: str, run: Path, stage_one_steps: int) -> None:
+    """Print the run's folder and, for a flow, its injections and coupling."""
+    gamma = f"{config.gamma} at a = {config.gamma_scale:g}"
+    print(f"Run: {run}")
+    if method != "flow":
+        return
+    print(
+        "  two-stage training:",
+        f"from noise for {stage_one_steps} of {config.steps} steps" if stage_one_steps else "off",
+    )
+    print("  source noise:      ", f"{config.source_noise:g}" if config.source_noise else "off")
+    print("  interpolant noise: ", gamma if config.gamma_scale else "off")
+    print("  coupling:          ", config.coupling, flush=True)
+
+
+def draw_samples(run: Path, validation: Split, step: int, in_stage_one: bool) -> None:
+    """Draw samples.png, from a validation split that has its "generated" images."""
+    title = f"validation images at step {step}" + " (stage 1: from noise)" * in_stage_one
+    plots.draw_grid(run / runs.PICTURE, validation, title)
+
+
+def draw_losses(run: Path, checkpoint: Checkpoint) -> None:
+    """Draw loss.png, up to the last step that has held-out losses."""
+    losses = checkpoint["losses"].cpu().numpy()
+    plots.draw_losses(run / runs.LOSS_PLOT, losses, checkpoint["held_out_losses"], checkpoint["stage_one"])
+
+
+def print_error_to_truth(validation: Split) -> None:
+    """Print how far the "generated" images and their sources are from the "truth"."""
+    black_white = validation["target"].black_white
+    truth, ours, nothing = (to_signed(validation[k].pixels(), black_white) for k in ("truth", "generated", "source"))
+    errors = f"{F.mse_loss(ours, truth):.4f}; doing nothing: {F.mse_loss(nothing, truth):.4f}"
+    print(f"MSE to the true counterparts (validation): {errors}")
+
+
+def print_next_steps(run: Path) -> None:
+    print(f"Picture: {run / runs.PICTURE}\nLosses:  {run / runs.LOSS_PLOT}")
+    print(f"Next:    {cli.command('sample', run, '--out', run / 'test')}")

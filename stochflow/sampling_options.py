@@ -1,0 +1,69 @@
+"""The options of a translation: their flags, and how they combine with a run's own way of sampling."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from stochflow.cli import Parser, UserError
+from stochflow.config import AMOUNT, COUNT, number
+
+NUMBERS = {"steps": COUNT, "kappa": AMOUNT, "seed": number(int, 0), "noise": AMOUNT, "guidance": AMOUNT}
+OPTIONS = ("solver", *NUMBERS, "fast", "reverse")
+
+
+def add_solver_flags(flags: argparse.ArgumentParser, solvers: Sequence[str]) -> None:
+    """The flags that every command has which follows a flow."""
+    flags.add_argument("--solver", choices=solvers, help="default: heun, or euler for a paired run")
+    flags.add_argument("--steps", type=COUNT, help="of the solver (default: 50, or 10 for a paired folder)")
+    flags.add_argument("--kappa", type=AMOUNT, help="of the sigmoid time grid (default: 0, linear; 10 for pairs)")
+    flags.add_argument("--fast", action="store_true", help="4 NFE: two midpoint steps, or four of Euler for pairs")
+    flags.add_argument("--seed", type=NUMBERS["seed"], help="of the noise (default: 0)")
+
+
+def parser(description: str | None, solvers: Sequence[str]) -> Parser:
+    """The flags of sample.py."""
+    flags = Parser(description)
+    flags.add_argument("run", type=Path, help="the folder that train.py wrote")
+    flags.add_argument("--out", type=Path, required=True, metavar="DIR", help="where the images go")
+    images = flags.add_mutually_exclusive_group()
+    images.add_argument("--input", type=Path, metavar="FILE|FOLDER", help="translate these in place of a split")
+    images.add_argument("--split", choices=["test", "val"], help="default: test. Compare settings on val")
+    add_solver_flags(flags, solvers)
+    flags.add_argument("--noise", type=AMOUNT, metavar="EPSILON", help="on the sources (default: as in training)")
+    flags.add_argument("--reverse", action="store_true", help="from the targets to the sources")
+    flags.add_argument("--class", dest="label", metavar="NAME", help="default: all, in the targets' proportions")
+    flags.add_argument("--guidance", type=AMOUNT, metavar="W", help="towards the class (default: 1, which is off)")
+    flags.add_argument("--animate", action="store_true", help="also film the first images' way, as DIR/flow.gif")
+    flags.add_argument("--keep-duplicates", action="store_true", help="keep held-out images that were trained on")
+    return flags
+
+
+def given(args: argparse.Namespace) -> dict[str, Any]:
+    """The sampling options among a command's flags."""
+    return {name: value for name, value in vars(args).items() if name in OPTIONS}
+
+
+def resolve(trained: Mapping[str, Any], given: Mapping[str, Any], solvers: Sequence[str]) -> dict[str, Any]:
+    """The fields of a Sampler: the `given` options, from flags or keywords, over the defaults of a run's training."""
+    options = {name: checked(name, value, solvers) for name, value in given.items() if value is not None}
+    if options.pop("fast", False):
+        if options.keys() & {"solver", "steps"}:
+            raise UserError("--fast chooses the solver and its steps. Leave out --solver and --steps, or --fast.")
+        options["solver"], options["steps"] = ("euler", 4) if trained["coupling"] == "paired" else ("midpoint", 2)
+    if options.get("guidance", 1) != 1 and not trained["classes"]:
+        raise UserError("--guidance needs a run that was trained with --classes.")
+    own = {"solver": "solver", "steps": "solver_steps", "kappa": "kappa", "noise": "source_noise"}
+    return {name: trained[stored] for name, stored in own.items()} | options
+
+
+def checked(name: str, value: Any, solvers: Sequence[str]) -> Any:
+    """An option's value, held to the rules of its flag."""
+    if name not in OPTIONS:
+        raise UserError(f"{name} is no option of a translation. These are: label, {', '.join(OPTIONS)}.")
+    if name == "solver" and value not in solvers:
+        raise UserError(f"solver {value!r} is not one of {', '.join(solvers)}.")
+    try:
+        return NUMBERS[name](str(value)) if name in NUMBERS else value
+    except argparse.ArgumentTypeError as error:
+        raise UserError(f"{name} {error}.") from None

@@ -1,0 +1,147 @@
+"""Checking image files before any work begins, so that a bad one is named now and not hours into a run.
+
+The survey reads every file once, and keeps a few facts about each and no pixels.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+from tqdm import tqdm
+
+from stochflow import data, storage, transforms
+from stochflow.cli import UserError
+from stochflow.data import Recipe
+from stochflow.listing import find_images
+from stochflow.transforms import Loaded, centre_square, depth, is_gray
+
+MOST_NAMED = 200  # bad files in one message
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One image, not yet read."""
+
+    name: str
+    files: tuple[Path, ...]  # what it is made from
+    read: Callable[[], Loaded]
+    label: str = ""
+    group: str = ""
+    mask: Callable[[], Tensor] | None = None  # (1, H, W) class numbers with NaN to ignore, or (K,) flags for K labels
+
+
+Listing = dict[str, dict[str, list[Entry]]]  # split -> side -> entries
+
+
+def file_entry(name: str, path: Path, label: str = "", group: str = "") -> Entry:
+    return Entry(name, (path,), partial(transforms.load, path), label, group)
+
+
+def entries_at(path: Path) -> list[Entry]:
+    """An entry for that file, or for each image in that folder."""
+    if not path.exists():
+        raise UserError(f"{path} does not exist.")
+    files = find_images(path) if path.is_dir() else {path.name: path}
+    return [file_entry(name, file) for name, file in files.items()]
+
+
+class Facts(NamedTuple):
+    """What the survey keeps of an image."""
+
+    channels: int
+    height: int
+    width: int
+    dtype: str
+    gray: bool
+    gaps: bool  # it has no-data pixels
+    empty: bool  # and its central square has nothing else
+    digest: str
+
+
+def read_entry(entry: Entry, recipe: Recipe) -> Loaded:
+    """An entry's image at its own size, with the recipe's no-data, bands and range."""
+    image, dtype = entry.read()
+    if recipe.blank is not None:
+        image = transforms.without_blank(image, recipe.blank)
+    if recipe.bands:
+        image = image[transforms.require_bands(recipe.bands, len(image), entry.files[0])]
+    if recipe.span:
+        image = image.clamp(*recipe.span)
+    return (image / recipe.softening).asinh() if recipe.softening else image, dtype
+
+
+def examine(job: tuple[Entry, Recipe]) -> Facts | str:
+    """The facts of one entry under a recipe, or what is wrong with its file."""
+    try:
+        image, dtype = read_entry(*job)
+    except UserError as error:
+        return str(error)
+    gray = is_gray(image)  # then it is the same picture whether saved with one channel or three
+    content = storage.digest((image[:1] if gray else image).nan_to_num(math.inf))
+    (channels, height, width), missing = image.shape, image.isnan()
+    return Facts(
+        channels, height, width, dtype.name, gray, bool(missing.any()), bool(centre_square(missing).all()), content
+    )
+
+
+def refuse(problems: Sequence[str]) -> None:
+    """Raise one error that lists the problems, if there are any."""
+    problems = list(dict.fromkeys(problems))
+    if len(problems) == 1:
+        raise UserError(problems[0])
+    if problems:
+        heading = f"cannot use {len(problems)} of the files. Mend or remove:"
+        raise UserError("\n  ".join([heading, *problems[:MOST_NAMED], *["..."] * (len(problems) > MOST_NAMED)]))
+
+
+def stamp(path: Path) -> str:
+    """A text that changes whenever the file does."""
+    status = path.stat() if path.exists() else None
+    return f"{path} {status and (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)}"
+
+
+def examine_all(jobs: Sequence[tuple[Entry, Recipe]]) -> list[Facts]:
+    """The facts of every entry. All are read before any complaint, so that one message names all the bad ones."""
+    results = []
+    with tqdm(desc="reading", total=len(jobs), unit="image", delay=2, mininterval=1, leave=False) as bar:
+        for i in range(0, len(jobs), 256):
+            results += data.in_parallel(examine, jobs[i : i + 256])
+            bar.update(len(results) - i)
+    refuse([result for result in results if isinstance(result, str)])
+    return results
+
+
+def examine_cached(jobs: Sequence[tuple[Entry, Recipe]]) -> list[Facts]:
+    """The facts of every entry, from the cache until a file changes."""
+    stamps = [" ".join([entry.name, *map(stamp, entry.files)]) for entry, _ in jobs]
+    recipes = [asdict(recipe) for recipe in dict.fromkeys(recipe for _, recipe in jobs)]
+    probes = [examine(job) for job in jobs[:: len(jobs) // 4 + 1]]  # so that a change to a reader's code counts too
+    rows = storage.cached(
+        "surveys", storage.digest(stamps, recipes, probes), lambda: list(map(tuple, examine_all(jobs)))
+    )
+    return [Facts(*row) for row in rows]
+
+
+def majority(facts: Sequence[Facts]) -> tuple[int, str]:
+    """The channels and the number type of a set."""
+    counts = Counter(f.channels for f in facts)
+    channels = counts.most_common(1)[0][0]
+    if set(counts) == {1, 3}:
+        channels = 1 if all(f.gray for f in facts) else 3
+    return channels, Counter(f.dtype for f in facts).most_common(1)[0][0]
+
+
+def require_alike(found: Sequence[tuple[Entry, Facts]], channels: int, dtype: str, others: str) -> None:
+    """Refuse images of other channels or another depth. Gray mixes with RGB, and floats of any width mix."""
+    problems = []
+    for entry, f in found:
+        if depth(f.dtype) != depth(dtype):
+            problems.append(f"{entry.files[0]}: it is {f.dtype} but {others} is {dtype}, so their units differ")
+        elif f.channels != channels and not (f.gray and channels in (1, 3)):
+            problems.append(f"{entry.files[0]}: it has {f.channels} channels but {others} has {channels}")
+    refuse([f"{problem}; save them alike" for problem in problems])

@@ -1,0 +1,67 @@
+"""In a folder, files with the same stem show the same scene: trainA/x.tif, trainB/x.png and trainMasks/x.png."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path, PurePosixPath
+
+import torch
+from torch import Tensor
+
+from stochflow import transforms
+from stochflow.cli import UserError, note
+from stochflow.listing import find_images
+from stochflow.survey import MOST_NAMED, Entry
+from stochflow.tasks.splits import Sides
+
+
+def stem(entry: Entry) -> str:
+    """With its subfolders, except one that names a class."""
+    return PurePosixPath(*PurePosixPath(entry.name).parts[bool(entry.label) :]).with_suffix("").as_posix().casefold()
+
+
+def by_stem(entries: Iterable[Entry]) -> dict[str, Entry]:
+    found: dict[str, Entry] = {}
+    for entry in entries:
+        if (other := found.setdefault(stem(entry), entry)) is not entry:
+            raise UserError(
+                f"{other.files[0]} and {entry.files[0]} share a stem, so neither has one partner. Rename one."
+            )
+    return found
+
+
+def pair_up(sides: Sides, split: str) -> Sides:
+    """The entries that have partners, in one order and under the sources' names."""
+    if len(sides) == 1:
+        raise UserError(f"pairs need both {split}A/ and {split}B/.")
+    sources, targets = by_stem(sides["source"]), by_stem(sides["target"])
+    shared = [key for key in sources if key in targets]
+    if not shared:
+        examples = " and ".join(str(entries[0].files[0]) for entries in sides.values())
+        raise UserError(f"no files in {split}A/ and {split}B/ share a stem, as pairs must. Compare {examples}.")
+    if alone := [str(e.files[0]) for key, e in (sources | targets).items() if key not in sources or key not in targets]:
+        note("\n  ".join([f"Leaving out {len(alone)} files without a partner:", *alone[:MOST_NAMED]]))
+    return {
+        "source": [sources[k] for k in shared],
+        "target": [replace(targets[k], name=sources[k].name) for k in shared],
+    }
+
+
+def with_masks(sides: Sides, folder: Path) -> Sides:
+    """Note where each image's mask is. Nothing reads it until a segmenter asks."""
+    masks = {str(PurePosixPath(name).with_suffix("")).casefold(): path for name, path in find_images(folder).items()}
+    return {
+        side: [replace(e, mask=partial(read_mask, masks[stem(e)])) if stem(e) in masks else e for e in entries]
+        for side, entries in sides.items()
+    }
+
+
+def read_mask(path: Path) -> Tensor:
+    """(1, H, W), with NaN for no-data and negative values. A colour that is no gray becomes the number -0xRRGGBB."""
+    image, dtype = transforms.load(path)
+    if len(image) == 3 and dtype == "uint8":
+        colour = (image * torch.tensor([65536, 256, 1])[:, None, None]).sum(dim=0, keepdim=True)
+        return image[:1].where((image == image[:1]).all(dim=0), -colour)
+    if not transforms.is_gray(image):
+        raise UserError(f"{path}: a mask has one channel or 8-bit colours, and this has {len(image)} x {dtype}.")
+    return image[:1].masked_fill(image[:1] < 0, torch.nan)

@@ -1,0 +1,93 @@
+"""Which images are trained on, and which are held out?
+
+Every choice here follows from the names alone, never from --seed, so all runs on a dataset are judged on the same
+images.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+
+from stochflow import image_sets
+from stochflow.cli import UserError
+from stochflow.config import Config
+from stochflow.data import Dataset, Recipe
+from stochflow.storage import seed_from
+from stochflow.survey import Entry, Listing
+
+HELD_OUT_SHARE, HELD_OUT_MOST = 0.1, 1024  # the second is the size of the paper's test sets
+
+Sides = dict[str, list[Entry]]
+Unit = Callable[[str, Entry], Hashable]  # (side, entry) -> what must not lie in two splits, such as a patient
+
+
+def alone(side: str, entry: Entry) -> Hashable:
+    return side, entry.name
+
+
+def by_name(_: str, entry: Entry) -> Hashable:
+    return entry.name
+
+
+def kind(entry: Entry) -> str:
+    """Training needs a target of every class, and a source of every group."""
+    return entry.label or entry.group
+
+
+def hold_out(sides: Sides, wanted: dict[str, Sequence[str]], unit: Unit = alone) -> Listing:
+    """Move a tenth of the entries to each `wanted` split, for the sides that it lists. The rest are "train"."""
+    units: dict[Hashable, list[tuple[str, Entry]]] = defaultdict(list)
+    for side, entries in sides.items():
+        for entry in entries:
+            units[unit(side, entry)].append((side, entry))
+    left = Counter((side, kind(entry)) for side, entries in sides.items() for entry in entries)
+    listing: Listing = {name: {side: [] for side in its_sides} for name, its_sides in wanted.items()}
+    taken, order = set(), sorted(units, key=seed_from)
+    for name, split in listing.items():
+        quota = {side: held_out_count(len(sides[side])) for side in split}
+        for key in order:
+            needed = {side for side in split if len(split[side]) < quota[side]}
+            if not needed:
+                break
+            members = Counter((side, kind(entry)) for side, entry in units[key])
+            last_of_its_kind = any(left[member] == count for member, count in members.items())
+            if key not in taken and not last_of_its_kind and needed & {side for side, _ in members}:
+                taken.add(key)
+                left -= members
+                for side, entry in units[key]:
+                    if len(split.get(side, [])) < quota.get(side, 0):  # the unit's other images stay unused
+                        split[side].append(entry)
+        for side, entries in split.items():
+            if not entries:
+                raise UserError(f"too few {side} images ({len(sides[side])}) to hold some out for the {name} split.")
+            entries.sort(key=lambda entry: entry.name)
+    return {"train": {s: [e for e in entries if unit(s, e) not in taken] for s, entries in sides.items()}} | listing
+
+
+def held_out_count(n: int) -> int:
+    return max(2 if n >= 8 else 1, min(int(HELD_OUT_SHARE * n), HELD_OUT_MOST))  # a score needs 2
+
+
+def at_most(entries: list[Entry], count: int | None) -> list[Entry]:
+    """A seeded sample, in the order given. It has an image of every kind, and lies within each larger sample."""
+    if count is None or count >= len(entries):
+        return entries
+    order = sorted(entries, key=lambda entry: seed_from("sample", entry.name))
+    one_of_each = {kind(entry): entry.name for entry in reversed(order)}
+    chosen = set(list(dict.fromkeys([*one_of_each.values(), *(entry.name for entry in order)]))[:count])
+    return [entry for entry in entries if entry.name in chosen]
+
+
+def finish(
+    listing: Listing, config: Config, size: int, source: Recipe, target: Recipe, paired: bool = False
+) -> Dataset:
+    """What every task ends with: apply --max-train and --size, and check the files."""
+    for name, split in listing.items():
+        for side, entries in split.items():
+            if not entries:
+                raise UserError(f"--data {config.data} has no {side} images in its {name} split.")
+    train = {side: at_most(entries, config.max_train) for side, entries in listing["train"].items()}
+    if paired:
+        chosen = {entry.name for entry in train["target"]}
+        train["source"] = [entry for entry in listing["train"]["source"] if entry.name in chosen]
+    listing = {"train": train, "val": listing["val"], "test": listing["test"]}
+    return image_sets.build_dataset(listing, config.size or size, {"source": source, "target": target}, paired)
