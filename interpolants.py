@@ -5,15 +5,17 @@ A source point x0 and a target point x1 are joined by the interpolant
     x_t = alpha_t x0 + beta_t x1 + gamma_t z,    z ~ N(0, I),    0 <= t <= 1.
 
 A network regressed on the slope of that path learns v(x, t) = E[dx_t/dt | x_t = x], and following v from
-t = 0 to 1 turns sources into targets. With few samples in many dimensions the paths cover almost none of the
-space, so the paper thickens them with three stochastic injections:
+t = 0 to 1 turns sources into targets. A second output, eta, predicts z; only the stochastic solvers use it.
+With few samples in many dimensions the paths cover almost none of the space, so the paper thickens them with three
+stochastic injections:
 
 1. two-stage training: begin with pure noise in place of the source;
 2. source noise: jitter x0;
 3. interpolant noise: gamma_t z, which vanishes at both ends.
 
 This file goes in that order: the paths, the injections, which source meets which target, and the losses.
-Equation numbers are those of "Three Forms of Stochastic Injection" (arXiv 2510.06634).
+Equation numbers are those of "Three Forms of Stochastic Injection" (arXiv 2510.06634). FlowEO (arXiv 2512.05140) is
+the same flow between true pairs.
 """
 
 from collections.abc import Callable
@@ -74,19 +76,19 @@ def make_gamma(name: str, a: float) -> Schedule:
 def draw_times(x: Tensor, early: bool = False) -> Tensor:
     """One time for each item of the batch x: uniform, as in both papers, or mostly early.
 
-    The best v is the same either way. But between true pairs, x_t soon gives x1 away, so only the first moments
-    teach the network to translate, and a small one should spend its effort there.
+    The best v is the same either way. But if x0 and x1 show the same scene, x_t soon gives x1 away. Only the first
+    moments then teach translation, so a small network should spend its effort there.
     """
     t = torch.empty(len(x), device=x.device).uniform_(T_MARGIN, 1 - T_MARGIN)
     return (t**8).clamp(min=T_MARGIN) if early else t
 
 
-def perturb_source(x0: Tensor, z: Tensor, noise: float, in_stage_one: bool = False) -> Tensor:
-    """Injections 1 and 2: the noise z in place of the source x0 in stage 1, and a little of it added after that.
+def perturb_source(x0: Tensor, source_z: Tensor, epsilon: float, in_stage_one: bool = False) -> Tensor:
+    """Injections 1 and 2: pure noise in place of the source x0 in stage 1, and x0 plus a little noise after that.
 
-    The target is never perturbed: the flow would learn to end on noisy targets.
+    That noise is independent of the path's z. The target is never perturbed: the flow would end on noisy targets.
     """
-    return z if in_stage_one else x0 + noise * z  # Equations 4 and 6
+    return source_z if in_stage_one else x0 + epsilon * source_z  # Equations 4 and 6
 
 
 def interpolate(x0: Tensor, x1: Tensor, z: Tensor, t: Tensor, gamma: Schedule) -> tuple[Tensor, Tensor]:
@@ -104,7 +106,10 @@ def interpolate(x0: Tensor, x1: Tensor, z: Tensor, t: Tensor, gamma: Schedule) -
 
 
 def grouped_coupling(source_groups: Tensor, target_groups: Tensor, generator: torch.Generator) -> Tensor:
-    """A random source from each target's own group, so that the flow learns the treatment and not the plate."""
+    """A random source from each target's own group, such as the plate or the scanner that both were imaged on.
+
+    The flow then learns the change between the sides, and not the differences between the groups.
+    """
     groups, sources = source_groups.sort(stable=True)
     first, end = (torch.searchsorted(groups, target_groups, side=side) for side in ("left", "right"))
     return sources[first + torch.randint(2**62, first.shape, generator=generator) % (end - first)]
@@ -113,8 +118,8 @@ def grouped_coupling(source_groups: Tensor, target_groups: Tensor, generator: to
 def ot_coupling(x0: Tensor, x1: Tensor, labels: Tensor) -> Tensor:
     """Minibatch optimal transport: the one-to-one pairing with the least total squared distance.
 
-    Its paths are shorter and cross less often, so an output keeps more of its source. It stays within each class of
-    the targets. Otherwise a class would meet only the sources that resemble it, and be lost on the others.
+    Its paths are shorter and cross less often, so an output keeps more of its source. With several classes of
+    target, it stays within each: otherwise a class would meet only the sources that resemble it.
     """
     cost = torch.cdist(x1.flatten(1), x0.flatten(1)).square().cpu()  # (targets, sources)
     indices = torch.arange(len(x0))

@@ -10,7 +10,7 @@ distribution, so both equations end at the same target distribution. NFE counts 
 
     python sample.py RUN --out DIR                  the test split, ready for metrics.py
     python sample.py RUN --out DIR --input IMAGES   your own file or folder
-    python sample.py RUN --out DIR --fast           four evaluations of the network in place of a hundred
+    python sample.py RUN --out DIR --fast           two midpoint steps: 4 NFE in place of 100
 """
 
 from collections import deque
@@ -236,7 +236,7 @@ def trajectory(flow: Flow, sampler: Sampler, x0: Tensor, label: Tensor, noise: N
     if sampler.reverse:  # an ODE can be followed either way
         return solve(flow, sampler, x0, label, grid.flip(0), noise)
     epsilon = flow.source_noise if sampler.noise is None else sampler.noise
-    x = interpolants.perturb_source(x0, noise(x0), epsilon, flow.in_stage_one)  # lines 1 to 3
+    x = interpolants.perturb_source(x0, noise(x0), epsilon, flow.in_stage_one)  # its lines 1 to 3
     return solve(flow, sampler, x, label, grid, noise)
 
 
@@ -297,7 +297,7 @@ def make_flow(model: unet.UNet, codec: Codec, checkpoint: Checkpoint, in_stage_o
 
 
 def choose_sampler(trained: Mapping[str, Any], given: Mapping[str, Any]) -> Sampler:
-    """The sampler for a run that was `trained` with those options: its own, under the options that were `given`."""
+    """The options that were `given`, and for the rest the solver, steps and noise that the run was `trained` for."""
     sampler = Sampler(**sampling_options.resolve(trained, given, solver_names()))
     if sampler.solver in SDE_SOLVERS and trained["gamma_scale"] == 0:
         raise UserError("an SDE needs the score, which a run with --gamma-scale 0 does not have. Use --solver heun.")

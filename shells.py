@@ -130,7 +130,7 @@ def fit(sources: Tensor, targets: Tensor, method: Method) -> Velocity:
 @torch.no_grad()
 def trajectories(model: Velocity, x0: Tensor, method: Method) -> Tensor:
     """Algorithm 2, as (times, points, d). Only the literal reading of the paper adds noise to the start."""
-    x = interpolants.perturb_source(x0, torch.randn_like(x0), noise=1 if method.unit_noise else 0)
+    x = interpolants.perturb_source(x0, torch.randn_like(x0), epsilon=1 if method.unit_noise else 0)
     return torch.stack([x, *sample.heun(model, x, sample.linear_grid(50))])
 
 

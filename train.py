@@ -1,7 +1,8 @@
 """Learn a flow from the source images to the target images (Algorithm 1).
 
 Each step draws a batch from both sides, pairs them, perturbs the sources, picks a point on a noisy path between
-each pair, and regresses the network on that path's velocity and noise.
+each pair, and regresses the network on that path's velocity and noise. By default the pairing is minibatch optimal
+transport (OT), both noises are weak, and --two-stage spends the first fifth of the steps on noise as the source.
 
     python train.py --data galaxies --two-stage
     python train.py --data FOLDER --two-stage
@@ -83,8 +84,8 @@ def fit_codec(run: runs.Run) -> CodecState:
     split = run.dataset["train"]
     scales = {side: fit_scale(images.summary, run.fixed_range(side)) for side, images in split.items()}
     autoencoder = None  # under --vae none, the flow runs on pixels
-    if run.vae_source:
-        saved = vae.load_or_train(run.vae_source, TrainingImages(split, scales, run.channels), run.config)
+    if run.vae_choice:
+        saved = vae.load_or_train(run.vae_choice, TrainingImages(split, scales, run.channels), run.config)
         runs.save_autoencoder(run.folder, saved)
         autoencoder = vae.build(saved)
     return latents.fit_codec(scales, run.channels, autoencoder, split).state()
@@ -94,8 +95,8 @@ def training_loop(run: runs.Run, codec: Codec, training: Sides, validation: Side
     """Train the UNet from the checkpoint's step to --steps, and return the moving average of its weights."""
     config, checkpoint = run.config, run.checkpoint
     if "unet" not in checkpoint:  # a new run
-        channels, side, _ = training[0].shape
-        checkpoint["unet"] = unet.architecture(channels, config.crop_side(side), config.width) | {"classes": classes}
+        channels, size, _ = training[0].shape  # of one latent
+        checkpoint["unet"] = unet.architecture(channels, config.crop_side(size), config.width) | {"classes": classes}
     torch.manual_seed(seed_from(config.seed, "weights"))
     model = devices.place(unet.UNet(**checkpoint["unet"]))
     ema = copy.deepcopy(model)
@@ -104,10 +105,11 @@ def training_loop(run: runs.Run, codec: Codec, training: Sides, validation: Side
     cli.note(f"UNet of {sum(p.numel() for p in model.parameters()):,} parameters, on {devices.pick()}")
 
     first_step, stage_one_steps = checkpoint["step"], checkpoint["stage_one"]  # the second is 0 without --two-stage
+    # Room for the two losses of each step to come.
     checkpoint["losses"] = F.pad(checkpoint["losses"], (0, 0, 0, config.steps - first_step)).to(devices.pick())
     batches = training_batches(*training, config, first_step)
-    # This counts the steps. It also restores these three first, seeds each step, and saves the checkpoint.
-    for step in loop.run_steps("flow", {"model": model, "ema": ema, "optimiser": optimiser}, run):
+    # `resume_steps` loads the checkpoint into model, ema and optimiser, seeds each step, and saves them now and then.
+    for step in loop.resume_steps("flow", {"model": model, "ema": ema, "optimiser": optimiser}, run):
         in_stage_one = step < stage_one_steps
         checkpoint["losses"][step] = training_step(network, optimiser, next(batches), config, step, in_stage_one)
         update_ema(ema, model, step if in_stage_one else step - stage_one_steps)  # each stage starts its own average
@@ -153,14 +155,14 @@ def epoch_batches(sources: Latents, targets: Latents, config: Config, pool: int,
         i = j
     if config.coupling == "grouped":
         i = interpolants.grouped_coupling(sources.groups, targets.groups[j], generator)
-    side = targets.shape[-1]
+    size = targets.shape[-1]
     for pool_i, pool_j in zip(i.split(pool), j.split(pool), strict=True):
         if config.coupling == "ot":
             pool_i = pool_i[
                 interpolants.ot_coupling(sources.take(pool_i), targets.take(pool_j), targets.labels[pool_j])
             ]
         for batch_i, batch_j in zip(pool_i.split(config.batch), pool_j.split(config.batch), strict=True):
-            view = views.draw(side, config.crop_side(side), config.flips, generator)  # one crop and flip for both sides
+            view = views.draw(size, config.crop_side(size), config.flips, generator)  # one crop and flip for both sides
             x0, x1 = sources.take(batch_i, view.turn), targets.take(batch_j, view.turn)
             yield view.crop(x0), view.crop(x1), devices.send(targets.labels[batch_j])
 

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
 from stochflow import autoencoders, devices, loop, optim, storage
-from stochflow.autoencoders import SEED, SavedAutoencoder, Source, TrainingImages
+from stochflow.autoencoders import SEED, Choice, SavedAutoencoder, TrainingImages
 from stochflow.config import Config
 from stochflow.pretrained import fine_tuning
 from stochflow.pretrained.taesd3 import TinyAutoencoder
@@ -249,6 +249,7 @@ def init_linear(vae: Autoencoder, x: Tensor) -> None:
 
 def high_pass(x: Tensor) -> Tensor:
     """What is left of an image when its 5 x 5 blur is taken away. The critic sees only this."""
+    x = x.contiguous()  # on CUDA, a padded pool's gradient is wrong for channels_last input (torch 2.13 and before)
     return x - F.avg_pool2d(x, 5, 1, 2, count_include_pad=False)
 
 
@@ -275,7 +276,7 @@ def training_loop(vae: Autoencoder, kind: str, images: TrainingImages, config: C
     def realism(x: Tensor) -> Tensor:
         return critic(high_pass(x) / typical_detail)
 
-    for step in loop.resumable_steps("autoencoder", state, unfinished, steps, SEED, config.save_every):
+    for step in loop.resume_steps_alone("autoencoder", state, unfinished, steps, SEED, config.save_every):
         x = images.draw(BATCH)
         reconstruction, kl = vae(x)
         error = F.l1_loss(reconstruction, x)
@@ -288,29 +289,29 @@ def training_loop(vae: Autoencoder, kind: str, images: TrainingImages, config: C
         optim.minimise(optimiser, loss, LR * optim.warm_up(step) * optim.linear_decay(step, steps))
 
 
-def load_or_train(source: Source, images: TrainingImages, config: Config) -> SavedAutoencoder:
+def load_or_train(choice: Choice, images: TrainingImages, config: Config) -> SavedAutoencoder:
     """The autoencoder that --vae names: another run's, one that was trained on these images before, or a new one."""
-    if source.finished:
-        return source.finished
-    if source.published:
-        shape = fine_tuning.architecture(source, images, config)
+    if choice.finished:  # --vae gave another run's file
+        return choice.finished
+    if choice.published:  # kl-f4, or FlowEO's tiny autoencoder TAESD3
+        shape = fine_tuning.architecture(choice, images, config)
     else:
-        shape = architecture(source.kind, images.channels, images.size, config.vae_width)
+        shape = architecture(choice.kind, images.channels, images.size, config.vae_width)
 
     def train(unfinished: Path) -> SavedAutoencoder:
         torch.manual_seed(SEED)
-        vae = TinyAutoencoder() if source.kind == "taesd3" else Autoencoder(**shape)
-        if isinstance(vae, Autoencoder) and not source.published:
-            training_loop(vae, source.kind, images, config, unfinished)
+        vae = TinyAutoencoder() if choice.kind == "taesd3" else Autoencoder(**shape)
+        if isinstance(vae, Autoencoder) and not choice.published:
+            training_loop(vae, choice.kind, images, config, unfinished)
         else:
-            fine_tuning.load_and_tune(vae, source, images, config, unfinished)
+            fine_tuning.load_and_tune(vae, choice, images, config, unfinished)
         return {
-            "kind": source.kind,
+            "kind": choice.kind,
             "architecture": shape,
             "weights": {k: w.cpu() for k, w in vae.state_dict().items()},
         }
 
-    key = autoencoders.cache_key(source, images, shape, config, code=Path(__file__))
+    key = autoencoders.cache_key(choice, images, shape, config, code=Path(__file__))
     return storage.cached_training("autoencoders", key, train)
 
 

@@ -61,7 +61,7 @@ def steps(run: Run, **state: Any) -> Iterator[tuple[Tensor, Tensor, float]]:
     The rate falls to nothing over the second half.
     """
     batches = train.training_batches(*training_images(run), run.config, run.checkpoint["step"])
-    for step in loop.run_steps("baseline", state, run):
+    for step in loop.resume_steps("baseline", state, run):
         a, b, _ = next(batches)
         yield a, b, run.config.lr * optim.linear_decay(step, run.config.steps)
 

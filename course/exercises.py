@@ -38,7 +38,7 @@ EXERCISES = {
         "sample.py", "euler_maruyama stochastic_heun",
         "The noise has variance sigma^2 dt, and diffusion(t) is half of sigma^2. Call noise(x) once a step.",
     ),
-    "3.1": Exercise("interpolants.py", "perturb_source", "In stage 1 the source is gone, and z is not scaled."),
+    "3.1": Exercise("interpolants.py", "perturb_source", "In stage 1 the source is gone, and the noise is not scaled."),
     "3.2": Exercise(
         "shells.py", "draw_batch", "Draw the sides, and the two noises, independently. Use noise_unit on both."
     ),

@@ -60,7 +60,7 @@ def draw_pairings(run: Path, split: str, path: Path) -> None:
     report.draw_pairings(path, {"independent": drawn, "minibatch OT": transported, "paired": torch.arange(len(x0))})
 
 
-def with_decoder(run: Path, tiny: autoencoders.Source, steps: int) -> Path:
+def with_decoder(run: Path, tiny: autoencoders.Choice, steps: int) -> Path:
     """A copy of the run whose decoder is tuned for that many steps. The encoder never changes, so one flow serves."""
     checkpoint, copy = checkpoints.load(run), run / f"decoder-{steps}"
     options = replace(tasks.stored_config(checkpoint["options"]), vae_steps=steps)

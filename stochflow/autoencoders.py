@@ -36,7 +36,7 @@ class SavedAutoencoder(TypedDict):
 
 
 @dataclass(frozen=True)
-class Source:
+class Choice:
     """What --vae names, before any training."""
 
     kind: str  # as in SavedAutoencoder
@@ -71,42 +71,42 @@ class TrainingImages:
         return devices.send(torch.cat(halves))
 
 
-def find(vae: str) -> Source | None:
+def find(vae: str) -> Choice | None:
     """What a value of --vae stands for, or None for pixels. Published weights are downloaded here."""
     if vae == "none":
         return None
     if vae in (*OURS, "kl-f4-scratch"):
-        return Source(vae.removesuffix("-scratch"))
+        return Choice(vae.removesuffix("-scratch"))
     path = weights.fetch(vae, "give the file's path to --vae") if vae in NAMES else Path(vae)
     if not path.is_file():
         raise UserError(f"--vae {vae} is no file, and not one of {', '.join(NAMES)}.")
     content = weights.read(path)
     keys = set(content) if isinstance(content, dict) else set()
     if keys == {"kind", "architecture", "weights"}:
-        return Source(content["kind"], finished=content)
+        return Choice(content["kind"], finished=content)
     if "state_dict" in keys:
-        return Source("kl-f4", content["state_dict"])
+        return Choice("kl-f4", content["state_dict"])
     if "encoder.layers.0.weight" in keys:
-        return Source("taesd3", {key.replace(".layers.", "."): tensor for key, tensor in content.items()})
+        return Choice("taesd3", {key.replace(".layers.", "."): tensor for key, tensor in content.items()})
     raise UserError(f"{path} is not a run's autoencoder.pt, kl-f4's checkpoint or TAESD3's .safetensors file.")
 
 
-def channels_for(source: Source | None, train: Split) -> int:
+def channels_for(choice: Choice | None, train: Split) -> int:
     """The channels that both sides are given. A flow keeps its dimension, so the side with fewer repeats its own."""
     channels = max(images.shape[0] for images in train.values())
-    if source and source.published:
+    if choice and choice.published:
         if channels > 3:
             raise UserError(
-                f"{source.kind} takes 3 channels, not {channels}. Pick them with --bands, or use --vae train."
+                f"{choice.kind} takes 3 channels, not {channels}. Pick them with --bands, or use --vae train."
             )
         return 3
-    if source and source.finished and (own := source.finished["architecture"]["channels"]) != channels:
+    if choice and choice.finished and (own := choice.finished["architecture"]["channels"]) != channels:
         raise UserError(f"the --vae file is for {own} channels, and these images have {channels}.")
     return channels
 
 
-def cache_key(source: Source, images: TrainingImages, shape: dict[str, Any], config: Config, code: Path) -> str:
+def cache_key(choice: Choice, images: TrainingImages, shape: dict[str, Any], config: Config, code: Path) -> str:
     """A digest of all that a trained autoencoder depends on. An edit to `code`, or to a published one's, counts."""
     files = [code, *(Path(weights.__file__).with_name(name) for name in ("fine_tuning.py", "taesd3.py"))]
-    recipe = source.kind, source.state, shape, config.vae_steps, [path.read_bytes() for path in files]
+    recipe = choice.kind, choice.state, shape, config.vae_steps, [path.read_bytes() for path in files]
     return storage.digest([x.fingerprint() for x in images.split.values()], recipe)

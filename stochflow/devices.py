@@ -6,6 +6,7 @@ Only the OT coupling waits, once a pool.
 """
 
 from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import torch
@@ -18,9 +19,11 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 def pick() -> torch.device:
+    """The device to work on. Processes cannot exchange tensors on Apple's GPU, so torchrun uses the CPU there."""
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+    shared = torch.distributed.is_available() and torch.distributed.is_torchelastic_launched()
+    return torch.device("mps" if torch.backends.mps.is_available() and not shared else "cpu")
 
 
 def precise() -> torch.device:
@@ -33,7 +36,8 @@ def place(network: Network) -> Network:
     if pick().type == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32
         torch.backends.cudnn.benchmark = True
-    return network.to(pick(), memory_format=torch.channels_last)  # type: ignore[call-overload]
+    layout = torch.contiguous_format if pick().type == "mps" else torch.channels_last  # whose backward fails on MPS
+    return network.to(pick(), memory_format=layout)  # type: ignore[call-overload]
 
 
 def mixed_precision() -> AbstractContextManager[Any]:
@@ -44,8 +48,9 @@ def mixed_precision() -> AbstractContextManager[Any]:
 
 
 def compiled(network: nn.Module, steps: int) -> Any:
-    """The same network and weights, with its small operations fused. On a CPU that gains nothing."""
-    return torch.compile(network, dynamic=False) if pick().type == "cuda" and steps >= WORTH_COMPILING else network
+    """The same network and weights, with its small operations fused. That needs Triton, and gains nothing on a CPU."""
+    has_triton = pick().type == "cuda" and find_spec("triton") and torch.cuda.get_device_capability() >= (7, 0)
+    return torch.compile(network, dynamic=False) if has_triton and steps >= WORTH_COMPILING else network
 
 
 def send(x: Tensor, device: torch.device | None = None) -> Tensor:

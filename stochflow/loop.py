@@ -1,6 +1,6 @@
 """Counting a training loop's steps, with their seeds, a progress bar, and saves that lose no work.
 
-    for step in loop.run_steps("flow", {"model": model, "optimiser": optimiser}, run):
+    for step in loop.resume_steps("flow", {"model": model, "optimiser": optimiser}, run):
         ...  # one update
 
 The dictionary is the loop's state: everything with a `state_dict` that the updates change. It is restored before the
@@ -26,7 +26,7 @@ from stochflow.storage import seed_from
 State = dict[str, Any]  # networks and optimisers, by the keys that they are saved under
 
 
-def run_steps(label: str, state: State, run: Run) -> Iterator[int]:
+def resume_steps(label: str, state: State, run: Run) -> Iterator[int]:
     """The steps that a run has left. Its state is kept in the run's checkpoint."""
     config, checkpoint = run.config, run.checkpoint
 
@@ -39,7 +39,7 @@ def run_steps(label: str, state: State, run: Run) -> Iterator[int]:
     return count_steps(label, range(first, config.steps), config.seed, config.save_every, save, alone=False)
 
 
-def resumable_steps(label: str, state: State, path: Path, total: int, seed: int, every: int) -> Iterator[int]:
+def resume_steps_alone(label: str, state: State, path: Path, total: int, seed: int, every: int) -> Iterator[int]:
     """The steps left of a training that one process does alone, for the cache. Its state is kept in the file `path`."""
 
     def save(done: int) -> None:

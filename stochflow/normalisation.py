@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stochflow import devices
 from stochflow.cli import UserError
 
 LINEAR_RANGE = 8.0  # standard deviations; values farther out are compressed
@@ -44,6 +45,9 @@ class Scale:
     low: Tensor
     high: Tensor
 
+    def to(self, device: torch.device) -> "Scale":
+        return Scale(*(devices.send(x, device) for x in vars(self).values()))
+
 
 def fit_scale(summary: Tensor, black_white: tuple[float, float] | None = None) -> Scale:
     """Zero mean and unit variance; or, as published autoencoders expect, `black_white` at -1 and 1."""
@@ -63,7 +67,8 @@ def fit_scale(summary: Tensor, black_white: tuple[float, float] | None = None) -
 
 def normalise(pixels: Tensor, scale: Scale) -> Tensor:
     """Standardise. Far tails go through a logarithm, which tames outliers and, unlike a clip, can be undone."""
-    x = ((pixels - scale.mean.to(pixels.device)) / scale.std.to(pixels.device)).nan_to_num()  # no-data: the mean
+    scale = scale.to(pixels.device)
+    x = ((pixels - scale.mean) / scale.std).nan_to_num()  # no-data: the mean
     core = x.clamp(-LINEAR_RANGE, LINEAR_RANGE)
     return (core + x.sign() * (x - core).abs().log1p()).float()
 

@@ -38,7 +38,7 @@ class Run:
     method: str  # "flow", or a baseline's name
     dataset: Dataset
     checkpoint: Checkpoint  # as it was last saved, or that of step 0
-    vae_source: autoencoders.Source | None  # what --vae names
+    vae_choice: autoencoders.Choice | None  # what --vae names
     signed: bool  # whether the networks want black at -1 and white at 1, in place of standardised images
 
     @property
@@ -49,7 +49,7 @@ class Run:
     @property
     def channels(self) -> int:
         """How many channels both sides' images are given, since a flow keeps its dimension."""
-        return autoencoders.channels_for(self.vae_source, self.dataset["train"])
+        return autoencoders.channels_for(self.vae_choice, self.dataset["train"])
 
     def fixed_range(self, side: str) -> tuple[float, float] | None:
         """The values of a side that are to become -1 and 1, or None if it is to be standardised."""

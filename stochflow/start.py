@@ -23,19 +23,19 @@ def open_run(config: Config, method: str = "flow", signed: bool = False) -> Iter
     Images are standardised, unless the method or its autoencoder wants them `signed`: black at -1 and white at 1.
     """
     processes.check_batch(config.batch, config.accumulate)
-    vae_source = processes.on_first(autoencoders.find, config.vae)
-    if vae_source and vae_source.finished and config.vae_steps:
+    vae_choice = processes.on_first(autoencoders.find, config.vae)
+    if vae_choice and vae_choice.finished and config.vae_steps:
         note("A run's autoencoder is used as it is, whatever --vae-steps says.")
     dataset = tasks.load(config)
     config = resolve_config(config, dataset["train"])
     origins = [images.origin() for images in dataset["train"].values()]
     if origins != processes.on_first(list, origins):
         raise UserError("this machine's training images differ from the first machine's.")
-    inputs = digest(origins, vae_source and (vae_source.state, vae_source.finished))
+    inputs = digest(origins, vae_choice and (vae_choice.state, vae_choice.finished))
     with ExitStack() as held:
         folder, checkpoint = processes.on_first(held.enter_context, open_run_folder(config, method, dataset, inputs))
-        signed = signed or bool(vae_source and vae_source.published)
-        yield Run(folder, config, method, dataset, checkpoint, vae_source, signed)
+        signed = signed or bool(vae_choice and vae_choice.published)
+        yield Run(folder, config, method, dataset, checkpoint, vae_choice, signed)
 
 
 def resolve_config(config: Config, train: Split) -> Config:

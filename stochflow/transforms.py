@@ -80,7 +80,7 @@ def depth(dtype: np.dtype | str) -> str:
 
 def repeat_channels(x: Tensor, channels: int) -> Tensor:
     """(B, C, H, W) with exactly that many channels: the first ones, or all of them over and over."""
-    return x[:, torch.arange(channels) % x.shape[1]]
+    return x[:, torch.arange(channels, device=x.device) % x.shape[1]]
 
 
 def to_array(image: Tensor, dtype: str) -> np.ndarray:

@@ -30,7 +30,7 @@ MISTAKES = [
     ("2.3", "torch.where(diffusion(t) > 0, diffusion(t) / gamma, 0)", "diffusion(t) / gamma"),
     ("2.4", "2 * diffusion(t) * (s - t)", "diffusion(t) * (s - t)"),
     ("2.4", "slope + kick, s)", "slope, s)"),
-    ("3.1", "z if in_stage_one", "noise * z if in_stage_one"),
+    ("3.1", "source_z if in_stage_one", "epsilon * source_z if in_stage_one"),
     ("3.2", "draw_times(x0), unit * ", "draw_times(x0), "),
     ("3.2", "interpolate(x0, x1, z", "interpolate(x0, x1 + 0.5 * unit * torch.randn_like(x1), z"),
     ("3.3", "interpolate(x0, x1, z", "interpolate(x0, x1 + config.source_noise * torch.randn_like(x1), z"),

@@ -14,6 +14,7 @@ from stochflow import (
     checkpoints,
     devices,
     unet,
+    vae,
 )
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -40,6 +41,25 @@ def test_no_step_waits_for_the_gpu(coupling, share, tmp_path, monkeypatch):
         hook.remove()
         torch.cuda.set_sync_debug_mode("default")
     assert (losses(run) > 0).all()
+
+
+def test_no_step_of_the_autoencoder_waits_for_the_gpu(folder):
+    updates = itertools.count(1)
+    with register_optimizer_step_post_hook(lambda *_: torch.cuda.set_sync_debug_mode(2 * (10 < next(updates) < 25))):
+        try:
+            run = fit("--data", folder, "--vae", "train", "--vae-steps", 20)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert next(updates) > 25 and (losses(run) > 0).all()
+
+
+def test_the_critics_gradient_is_the_cpus_in_either_memory_layout():
+    x, weight = torch.randn(2, 4, 3, 9, 12)
+
+    def gradient(x):
+        return torch.autograd.grad((vae.high_pass(x.requires_grad_()) * weight.to(x.device)).sum(), x)[0].cpu()
+
+    torch.testing.assert_close(gradient(x.cuda().contiguous(memory_format=torch.channels_last)), gradient(x))
 
 
 def test_the_unet_runs_in_bf16_with_fused_attention_and_returns_float32():

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stochflow import devices, loop, optim
-from stochflow.autoencoders import SEED, Source, TrainingImages
+from stochflow.autoencoders import SEED, Choice, TrainingImages
 from stochflow.cli import UserError
 from stochflow.config import Config
 from stochflow.pretrained import weights
@@ -32,21 +32,21 @@ TINY_BATCH, TINY_LR, TINY_WARM_UP = 16, 1e-4, 250  # the rate and the warm-up ar
 SMALLEST = 24  # pixels a side, for the critic
 
 
-def architecture(source: Source, images: TrainingImages, config: Config) -> dict[str, Any]:
+def architecture(choice: Choice, images: TrainingImages, config: Config) -> dict[str, Any]:
     """The arguments of a published autoencoder's class: none, unless --vae-width narrows one without weights."""
-    if source.kind == "kl-f4" and config.vae_steps and images.size < SMALLEST:
+    if choice.kind == "kl-f4" and config.vae_steps and images.size < SMALLEST:
         raise UserError(f"training kl-f4 needs a --size of {SMALLEST} or more. Use --vae-steps 0.")
-    return {"width": config.vae_width} if config.vae_width and not source.state else {}
+    return {"width": config.vae_width} if config.vae_width and not choice.state else {}
 
 
-def load_and_tune(vae: nn.Module, source: Source, images: TrainingImages, config: Config, unfinished: Path) -> None:
+def load_and_tune(vae: nn.Module, choice: Choice, images: TrainingImages, config: Config, unfinished: Path) -> None:
     """Give a new network its published weights, if any, and train it for --vae-steps or go on from `unfinished`."""
-    if source.state:
-        load_published(vae, source.state)
+    if choice.state:
+        load_published(vae, choice.state)
     if isinstance(vae, TinyAutoencoder):
         tune_tiny_decoder(vae, images, config, unfinished)
     elif config.vae_steps:
-        train_kl_f4(vae, source.state or {}, images, config, unfinished)
+        train_kl_f4(vae, choice.state or {}, images, config, unfinished)
 
 
 def load_published(network: nn.Module, state: weights.State, prefix: str = "") -> None:
@@ -107,7 +107,7 @@ def train_kl_f4(vae: nn.Module, published: weights.State, images: TrainingImages
     optimiser = torch.optim.Adam(vae.parameters(), betas=BETAS, fused=True)
     critic_optimiser = torch.optim.Adam(critic.parameters(), betas=BETAS, fused=True)
     state = {"vae": vae, "critic": critic, "optimiser": optimiser, "critic_optimiser": critic_optimiser}
-    for step in loop.resumable_steps("autoencoder", state, path, config.vae_steps, SEED, config.save_every):
+    for step in loop.resume_steps_alone("autoencoder", state, path, config.vae_steps, SEED, config.save_every):
         x, judged = images.draw(BATCH), critic_is_trained or step >= CRITIC_START * config.vae_steps
         loss, copy = kl_f4_loss(vae, x, lpips, critic if judged else None)
         optim.minimise(optimiser, loss, LR)
@@ -127,7 +127,7 @@ def tune_tiny_decoder(vae: TinyAutoencoder, images: TrainingImages, config: Conf
     """Tune TAESD3's decoder on the squared error. FlowEO does not give its loss, but reports the RMSE."""
     optimiser = torch.optim.Adam(devices.place(vae).decoder.parameters(), fused=True)
     state, steps = {"vae": vae, "optimiser": optimiser}, config.vae_steps
-    for step in loop.resumable_steps("autoencoder", state, path, steps, SEED, config.save_every):
+    for step in loop.resume_steps_alone("autoencoder", state, path, steps, SEED, config.save_every):
         x = images.draw(TINY_BATCH)
         with devices.mixed_precision():
             with torch.no_grad():
