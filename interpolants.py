@@ -22,7 +22,6 @@ from collections.abc import Callable
 from math import pi
 
 import torch
-import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
@@ -134,11 +133,15 @@ def drop_labels(label: Tensor) -> Tensor:
     return label.masked_fill(torch.rand(len(label), device=label.device) < LABEL_DROPOUT, NO_LABEL)
 
 
-def losses(model: Model, x_t: Tensor, t: Tensor, label: Tensor, velocity: Tensor, z: Tensor) -> Tensor:
+def losses(
+    model: Model, x_t: Tensor, t: Tensor, label: Tensor, velocity: Tensor, z: Tensor, valid: Tensor | float = 1
+) -> Tensor:
     """The model's two mean squared errors, as a tensor (2,): of v to the path's velocity, and of eta to its noise z.
+
+    `valid` is 0 where an image has no data, which then teaches nothing.
 
     eta learns +E[z | x_t], as in Algorithm 1, so the score is -eta / gamma. Section 3.3 defines eta with the
     other sign, under which the SDE of Equation 12 would spread the samples out.
     """
     v, eta = model(x_t, t, label)
-    return torch.stack([F.mse_loss(v, velocity), F.mse_loss(eta, z)])  # Equations 9 and 11
+    return torch.stack([(valid * (v - velocity) ** 2).mean(), (valid * (eta - z) ** 2).mean()])  # Equations 9 and 11

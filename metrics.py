@@ -21,13 +21,15 @@ from tqdm import tqdm
 
 from stochflow import cli, devices, storage, transforms
 from stochflow.cli import UserError, note
+from stochflow.config import nodata_codes
 from stochflow.data import Images
+from stochflow.nodata import where_missing
 from stochflow.outputs import CLASSES, read_record
 from stochflow.pretrained import weights
 from stochflow.pretrained.inception import Inception, fold_norms
 from stochflow.pretrained.lpips import LPIPS
 from stochflow.score_table import Scores, format_scores
-from stochflow.scored import KINDS, Sets, folders_of, read_sets
+from stochflow.scored import KINDS, Sets, folders_of, read_sets, with_shared_gaps
 
 KID_BLOCK = 4096  # images a side in one kernel matrix
 SSIM_WINDOW = 11  # pixels a side
@@ -74,22 +76,37 @@ def kid(x: Tensor, y: Tensor) -> float:
     return fmean(map(within, xs)) + fmean(map(within, ys)) - 2 * between
 
 
+def pairwise_mse(x: Tensor, y: Tensor) -> Tensor:
+    """(n, m): the mean squared error between each image of x and each of y, over the pixels that are valid in both."""
+    total, count = torch.zeros(2, len(x), len(y), dtype=torch.float64)
+    for a, b in zip(x.flatten(1).split(4096, dim=1), y.flatten(1).split(4096, dim=1), strict=True):  # to save memory
+        valid_a, valid_b, a, b = (
+            a.isfinite().double(),
+            b.isfinite().double(),
+            a.nan_to_num().double(),
+            b.nan_to_num().double(),
+        )
+        total += a**2 @ valid_b.T + valid_a @ (b**2).T - 2 * a @ b.T
+        count += valid_a @ valid_b.T
+    errors = (total / count).clamp(min=0)
+    return errors.nan_to_num(float(errors.nanmean().nan_to_num()))  # a pair with no pixel in common is an average one
+
+
 def matched(source: Tensor, generated: Tensor) -> float:
     """The share of outputs that the cheapest one-to-one assignment gives back to their own source (footnote 4)."""
     # Shuffling one side keeps ties, as among identical outputs, from being settled in the right answer's favour.
     order = torch.randperm(len(source), generator=torch.Generator().manual_seed(1))
-    columns = zip(source.flatten(1).split(4096, dim=1), generated.flatten(1).split(4096, dim=1), strict=True)
-    squared = sum(torch.cdist(a.double(), b[order].double()).square() for a, b in columns)  # float64, a part at a time
-    rows, partners = linear_sum_assignment(torch.as_tensor(squared).sqrt().numpy())
+    rows, partners = linear_sum_assignment(pairwise_mse(source, generated)[:, order].sqrt().numpy())
     return float((order.numpy()[partners] == rows).mean())
 
 
 # Between counterparts. Each takes two batches of images in [-1, 1], and gives one number for each pair.
+# No-data is NaN, and is left out.
 
 
 def mse(x: Tensor, y: Tensor) -> Tensor:
     """The mean squared error of each pair of images."""
-    return (x - y).square().mean(dim=(1, 2, 3))
+    return (x - y).square().nanmean(dim=(1, 2, 3))
 
 
 def psnr(x: Tensor, y: Tensor) -> Tensor:
@@ -108,14 +125,19 @@ def ssim(x: Tensor, y: Tensor) -> Tensor:
     mx, my = local_mean(x), local_mean(y)
     variances, covariance = local_mean(x**2 + y**2) - mx**2 - my**2, local_mean(x * y) - mx * my
     brightness = (2 * mx * my + 0.01**2) / (mx**2 + my**2 + 0.01**2)
-    return (brightness * (2 * covariance + 0.03**2) / (variances + 0.03**2)).mean(dim=(1, 2, 3))
+    return (brightness * (2 * covariance + 0.03**2) / (variances + 0.03**2)).nanmean(dim=(1, 2, 3))
 
 
 # From folders of images to scores.
 
 
+def as_rgb(x: Tensor) -> Tensor:
+    """Images as the pretrained networks take them: on the device, clipped, no-data black, 3 bands at a time."""
+    return transforms.rgb_panels(x.clamp(-1, 1).nan_to_num(-1)).flatten(0, 1).to(devices.pick())
+
+
 def feature_extractor(inception: str) -> Callable[[Images], Tensor]:
-    """A function from images in [-1, 1] to features, which remembers the sets that it has seen."""
+    """A function from images in [-1, 1] to features: 2,048 for each three bands. It remembers the sets that it saw."""
     network, device = Inception(standard=inception == "standard"), devices.pick()
     network.load_state_dict(weights.inception(inception))
     identity = storage.digest(network.state_dict())
@@ -123,15 +145,14 @@ def feature_extractor(inception: str) -> Callable[[Images], Tensor]:
 
     @torch.no_grad()
     def compute(images: Images) -> Tensor:
-        features, size = torch.empty(len(images), 2048), 4 if device.type == "cpu" else 64
-        batches = zip(features.split(size), images.batches(size), strict=True)
-        for rows, batch in tqdm(batches, "Inception", math.ceil(len(images) / size), leave=False, unit="batch"):
-            rows.copy_(network(transforms.repeat_channels(batch.pixels(), 3).to(device)))
-        return features
+        features, size = [], 4 if device.type == "cpu" else 64
+        for batch in tqdm(images.batches(size), "Inception", math.ceil(len(images) / size), leave=False, unit="batch"):
+            features.append(network(as_rgb(batch.pixels())).view(len(batch), -1).cpu())
+        return torch.cat(features)
 
     def features(images: Images) -> Tensor:
         content = [storage.digest(batch.pixels()) for batch in images.batches()]
-        return storage.cached("features", storage.digest(content, identity), lambda: compute(images))
+        return storage.cached("features", storage.digest(content, identity, "every band"), lambda: compute(images))
 
     return features
 
@@ -145,7 +166,7 @@ def mean_over_pairs(score: Callable[[Tensor, Tensor], Tensor], a: Images, b: Ima
     """The mean of a score between image i of a and image i of b, a batch at a time."""
     size = devices.batch_size(a.shape) // 4 + 1
     pairs = zip(a.batches(size), b.batches(size), strict=True)
-    return sum(float(score(*pixels_of_both(*pair)).sum()) for pair in pairs) / len(a)
+    return float(torch.cat([score(*pixels_of_both(*pair)).cpu() for pair in pairs]).double().nanmean())
 
 
 def correspondence(source: Images, generated: Images) -> Scores:
@@ -165,7 +186,13 @@ def lpips_function() -> Callable[[Tensor, Tensor], Tensor] | None:
         note(f"LPIPS is left out: {error}")
         return None
     devices.place(network)
-    return lambda *pair: network(*(transforms.repeat_channels(x, 3).to(devices.pick()) for x in pair))
+
+    def lpips(x: Tensor, y: Tensor) -> Tensor:
+        gaps = where_missing(x + y)  # black in both, so that they add next to nothing to the mean
+        distances = network(*(as_rgb(z.masked_fill(gaps, torch.nan)) for z in (x, y))).view(len(x), -1).mean(dim=1)
+        return distances.cpu().where(~gaps.flatten(1).all(dim=1), torch.nan) / (~gaps).float().mean(dim=(1, 2, 3))
+
+    return lpips
 
 
 def against_truth(sets: Sets) -> Scores:
@@ -202,10 +229,16 @@ def per_class(features: dict[str, Tensor], sets: Sets, classes: dict[str, dict[s
     }
 
 
-def score(folders: dict[str, Path], inception: str, classes: dict[str, dict[str, str]] | None = None) -> Scores:
+def score(
+    folders: dict[str, Path],
+    inception: str,
+    classes: dict[str, dict[str, str]] | None = None,
+    nodata: tuple[float, ...] | None = None,
+) -> Scores:
     """Every score that applies to the folders, which are named "generated", "target", "source" and "truth"."""
-    sets, extract = read_sets(folders), feature_extractor(inception)
-    features = {kind: extract(images) for kind, images in sets.items() if kind != "truth"}
+    sets, extract = read_sets(folders, nodata), feature_extractor(inception)
+    compared = with_shared_gaps({kind: images for kind, images in sets.items() if kind != "truth"})
+    features = {kind: extract(images) for kind, images in compared.items()}
     scores = distances(features)
     if "source" in sets:
         scores |= correspondence(sets["source"], sets["generated"])
@@ -213,6 +246,7 @@ def score(folders: dict[str, Path], inception: str, classes: dict[str, dict[str,
         scores |= against_truth(sets)
     if classes and "target" in classes:
         scores["classes"] = per_class(features, sets, classes)
+    scores = {name: value for name, value in scores.items() if value == value}  # NaN: no valid pixels to score
     return scores | {"inception": inception, "comparable_with_published_fid": inception == "standard"}
 
 
@@ -226,11 +260,12 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--inception", choices=["standard", "torchvision"], default="standard", help="default: standard"
     )
+    parser.add_argument("--nodata", type=nodata_codes, metavar="VALUE", help="a value that marks no-data, or `none`")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.parse_args(argv)
     given = {kind: folder for kind in KINDS if (folder := getattr(args, kind))}
     classes = None if args.generated or args.target else read_record(args.dir, CLASSES)
-    scores = score(folders_of(args.dir, given), args.inception, classes)
+    scores = score(folders_of(args.dir, given), args.inception, classes, args.nodata)
     print(json.dumps(scores) if args.json else format_scores(scores))
     if args.inception == "torchvision":
         (note if args.json else print)("With torchvision's Inception weights: not comparable with published FID.")

@@ -192,15 +192,17 @@ class Flow:
     options: Mapping[str, Any] = field(default_factory=dict)  # of its training
     step: int = 0  # that its training had reached
 
-    def __call__(self, image: np.ndarray, *, label: str | None = None, **options: Any) -> np.ndarray:
+    def __call__(
+        self, image: np.ndarray, *, label: str | None = None, nodata: object = None, **options: Any
+    ) -> np.ndarray:
         """Translate an array (H, W), (H, W, C) or (N, H, W, C), from the source's units into the target's.
 
-        The keywords are the options of sample.py: solver, steps, seed, guidance, kappa, noise, fast and reverse, and
-        `label` for --class. A mistake raises stochflow.UserError.
+        The keywords are the options of sample.py: solver, steps, seed, guidance, kappa, noise, fast, reverse,
+        nodata, and `label` for --class. A mistake raises stochflow.UserError.
         """
         sampler = choose_sampler(self.options, options)
         start, end = (self.domains[side] for side in sampler.sides)
-        sources, names = inputs.from_array(image, start)
+        sources, names = inputs.from_array(image, start, nodata)
         label = class_labels.find_class(label, self.classes)
         (sources,) = class_labels.assign_target_classes([sources], end.class_counts, label, sampler.seed)
         return outputs.to_array(data.concatenate(translate(self, sampler, sources)), names, np.ndim(image))
@@ -320,7 +322,7 @@ def film(path: Path, flow: Flow, sampler: Sampler, sources: Images) -> None:
     x0, label, noise = encode_batch(flow.codec, batch, flow.classes, sampler.seed, sampler.sides[0])
     states = [x0, *trajectory(flow, sampler, x0, label, noise)]
     domains = {side: flow.domains[side] for side in sampler.sides}
-    animation.draw(path, flow.codec, domains, states, sigmoid_grid(sampler.steps, sampler.kappa), batch.shape[1:])
+    animation.draw(path, flow.codec, domains, states, sigmoid_grid(sampler.steps, sampler.kappa), batch)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -331,7 +333,7 @@ def main(argv: Sequence[str]) -> None:
     start, end = (flow.domains[side] for side in sampler.sides)
     label = class_labels.find_class(args.label, flow.classes)
     if args.input:  # one set of sources for each shape
-        split, sources = None, inputs.from_files(args.input, start)
+        split, sources = None, inputs.from_files(args.input, start, args.nodata)
         sources = class_labels.assign_target_classes(sources, end.class_counts, label, sampler.seed)
     else:
         split = held_out.load_for_sampling(args.run, args.split or "test", label, sampler.reverse, args.keep_duplicates)

@@ -31,6 +31,7 @@ from stochflow import (
     latents,
     loop,
     monitor,
+    nodata,
     optim,
     processes,
     runs,
@@ -44,7 +45,6 @@ from stochflow.autoencoders import TrainingImages
 from stochflow.checkpoints import CodecState
 from stochflow.config import Config, make_parser
 from stochflow.latents import Codec, Latents
-from stochflow.normalisation import fit_scale
 from stochflow.start import open_run
 from stochflow.storage import seed_from
 
@@ -53,7 +53,8 @@ EMA_DECAY = 0.999
 REPORT_EVERY = 250  # steps between held-out losses and pictures, unless saves are rarer
 PREVIEW = sample.Sampler("heun", steps=10)
 
-Batch = tuple[Tensor, Tensor, Tensor]  # sources x0 and targets x1, each (B, C, H, W), and the targets' labels (B,)
+# Sources x0 and targets x1, each (B, C, H, W); the targets' labels (B,); and 1 where both have data, (B, 1, H, W).
+Batch = tuple[Tensor, Tensor, Tensor, Tensor]
 Sides = tuple[Latents, Latents]  # all of a split's sources and targets, encoded; `take(indices)` fetches some
 
 
@@ -82,7 +83,7 @@ def prepare_codec(run: runs.Run) -> Codec:
 def fit_codec(run: runs.Run) -> CodecState:
     """Measure each side's pixels, train the autoencoder on both sides, and measure its latents."""
     split = run.dataset["train"]
-    scales = {side: fit_scale(images.summary, run.fixed_range(side)) for side, images in split.items()}
+    scales = {side: run.fit_scale(side) for side in split}
     autoencoder = None  # under --vae none, the flow runs on pixels
     if run.vae_choice:
         saved = vae.load_or_train(run.vae_choice, TrainingImages(split, scales, run.channels), run.config)
@@ -158,13 +159,13 @@ def epoch_batches(sources: Latents, targets: Latents, config: Config, pool: int,
     size = targets.shape[-1]
     for pool_i, pool_j in zip(i.split(pool), j.split(pool), strict=True):
         if config.coupling == "ot":
-            pool_i = pool_i[
-                interpolants.ot_coupling(sources.take(pool_i), targets.take(pool_j), targets.labels[pool_j])
-            ]
+            x0, x1 = sources.take(pool_i).nan_to_num(), targets.take(pool_j).nan_to_num()  # NaN is no-data
+            pool_i = pool_i[interpolants.ot_coupling(x0, x1, targets.labels[pool_j])]
         for batch_i, batch_j in zip(pool_i.split(config.batch), pool_j.split(config.batch), strict=True):
             view = views.draw(size, config.crop_side(size), config.flips, generator)  # one crop and flip for both sides
             x0, x1 = sources.take(batch_i, view.turn), targets.take(batch_j, view.turn)
-            yield view.crop(x0), view.crop(x1), devices.send(targets.labels[batch_j])
+            x0, x1, valid = nodata.blank_both(view.crop(x0), view.crop(x1))
+            yield x0, x1, devices.send(targets.labels[batch_j]), valid
 
 
 def shuffled(n: int, length: int, generator: torch.Generator) -> Tensor:
@@ -187,7 +188,8 @@ def training_step(
     network: nn.Module, optimiser: torch.optim.AdamW, batch: Batch, config: Config, step: int, in_stage_one: bool
 ) -> Tensor:
     """One update of the weights on a coupled batch. Returns its v loss and its eta loss."""
-    noisy = noisy_batch(*batch, config, in_stage_one)
+    x0, x1, label, valid = batch
+    noisy = (*noisy_batch(x0, x1, label, config, in_stage_one), valid)
     total = torch.zeros(2, device=devices.pick())
     for part in processes.micro_batches(network, noisy, config.accumulate):  # by default, the whole batch at once
         with devices.mixed_precision():
@@ -201,7 +203,9 @@ def training_step(
     return processes.mean(total)
 
 
-def noisy_batch(x0: Tensor, x1: Tensor, label: Tensor, config: Config, in_stage_one: bool) -> tuple[Tensor, ...]:
+def noisy_batch(
+    x0: Tensor, x1: Tensor, label: Tensor, config: Config, in_stage_one: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Apply the three injections to a coupled batch.
 
     Returns the network's inputs (x_t, t, label), and then what it should answer (the velocity, z).
@@ -235,9 +239,10 @@ def held_out_losses(model: nn.Module, validation: Sides, config: Config, pool: i
     if config.coupling == "grouped":  # a small split may lack a group's sources
         config = replace(config, coupling="independent")
     losses = []
-    for batch in epoch_batches(*validation, config, pool, epoch=0):
+    for x0, x1, label, valid in epoch_batches(*validation, config, pool, epoch=0):
+        noisy = (*noisy_batch(x0, x1, label, config, in_stage_one), valid)
         with devices.mixed_precision():
-            losses.append(interpolants.losses(model, *noisy_batch(*batch, config, in_stage_one)))
+            losses.append(interpolants.losses(model, *noisy))
     return torch.stack(losses).mean(dim=0).tolist()
 
 

@@ -62,7 +62,7 @@ def steps(run: Run, **state: Any) -> Iterator[tuple[Tensor, Tensor, float]]:
     """
     batches = train.training_batches(*training_images(run), run.config, run.checkpoint["step"])
     for step in loop.resume_steps("baseline", state, run):
-        a, b, _ = next(batches)
+        a, b, *_ = next(batches)  # no-data in either is blank in both, so no network has cause to draw it
         yield a, b, run.config.lr * optim.linear_decay(step, run.config.steps)
 
 

@@ -90,7 +90,7 @@ def fit(run: Run, channels: int, width: int) -> Move:
         k = int(torch.randint(STEPS, ()))
         step = devices.send(torch.tensor([k]))
         view = views.draw(sources.x.shape[-1], a.shape[-1], run.config.flips)
-        others = view.crop(sources.take(torch.randint(len(sources), (len(a),)), view.turn))
+        others = view.crop(sources.take(torch.randint(len(sources), (len(a),)), view.turn)).nan_to_num()
         states = state_at(G, torch.cat([a, others, b]), k)
         (x, x_other, _), (fake, fake_other, b_again) = states.chunk(3), G(states, k).chunk(3)
         p, q = torch.cat([x, fake], dim=1), torch.cat([x_other, fake_other], dim=1)

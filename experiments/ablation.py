@@ -15,7 +15,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
 from matplotlib.figure import Figure
 
 from stochflow import cli, image_sets, metrics, plots, storage, tasks, train
@@ -49,8 +48,8 @@ def copied(generated: Images, trained: Images, unseen: Images) -> float:
     It is about a half if the flow makes new images, and 1 if it returns those that it was trained on. Copies count
     in full only while there are no more training targets than unseen ones: the rest are not looked at.
     """
-    count, outputs = min(len(trained), len(unseen), MOST), generated.spread(MOST).pixels().flatten(1)
-    old, new = (torch.cdist(outputs, x.spread(count).pixels().flatten(1)).amin(dim=1) for x in (trained, unseen))
+    count, outputs = min(len(trained), len(unseen), MOST), generated.spread(MOST).pixels()
+    old, new = (metrics.pairwise_mse(outputs, x.spread(count).pixels()).amin(dim=1) for x in (trained, unseen))
     return float((old < new).float().mean())
 
 

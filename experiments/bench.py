@@ -140,7 +140,7 @@ def time_training(config: Config, shape: tuple[int, int, int], best: float) -> N
 def time_sampling(config: Config, autoencoder: vae.Autoencoder | TinyAutoencoder, count: int, size: int) -> None:
     """Print the time of sampling, from images in memory to images in memory."""
     source = data.in_memory(torch.randint(256, (count, 3, size, size)).float(), list(map(str, range(count))), "uint8")
-    scales = dict.fromkeys(["source", "target"], fit_scale(source.first(1).summary, (0, 255)))
+    scales = dict.fromkeys(["source", "target"], fit_scale(source.first(1).summary, source.black_white))
     codec = Codec(scales, 3, torch.tensor(0.0), torch.tensor(1.0), devices.place(autoencoder))
     _, channels, side, _ = autoencoder.encode(torch.zeros(1, 3, size, size, device=devices.pick())).shape
     model = devices.place(unet.UNet(**unet.architecture(channels, side, config.width)))

@@ -22,7 +22,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from stochflow.floweo import adapt
 
-from stochflow import checkpoints, cli, held_out, image_sets, metrics, plots, scored, storage, tasks
+from stochflow import checkpoints, cli, held_out, image_sets, metrics, plots, privacy, scored, storage, tasks
 from stochflow.cli import UserError
 from stochflow.config import Config, number
 from stochflow.outputs import read_record
@@ -30,7 +30,7 @@ from stochflow.outputs import read_record
 from . import budget, common
 from .ablation import RECIPE, STANDARD, papers_setting
 
-DATA_OPTIONS = {"data", "root", "paired", "size", "bands", "max_train", "seed"}
+DATA_OPTIONS = {"data", "root", "paired", "size", "bands", "nodata", "invert", "split_by", "max_train", "seed"}
 AUTOENCODER_SHARE = 0.25
 RESULTS = "results.json"
 
@@ -82,7 +82,10 @@ def real_targets(config: Config, split: str, inception: str) -> dict[str, float]
     dataset = tasks.load(replace(config, max_train=None))
     held, features = held_out.without_duplicates(dataset[split]), metrics.feature_extractor(inception)
     sets = dataset["train"]["target"].spread(len(held["source"])), held["target"]
-    real, target = (features(scored.signed(images, held["target"])) for images in sets)
+    signed = {
+        kind: scored.signed(images, held["target"]) for kind, images in zip(("real", "target"), sets, strict=True)
+    }
+    real, target = map(features, scored.with_shared_gaps(signed).values())
     return {"fid": metrics.fid(real, target), "kid": metrics.kid(real, target)}
 
 
@@ -98,7 +101,8 @@ def draw(path: Path, folders: dict[str, Path]) -> None:
         ax.imshow(np.concatenate(plots.to_rgb(images.first(plots.COLUMNS).pixels(), black_white), axis=1))
         ax.text(-0.01, 0.5, name, ha="right", va="center", transform=ax.transAxes)
         ax.set_axis_off()
-    plots.save(figure, path)
+    with privacy.as_private_as({file for images in sets.values() for file in images.paths()}, path):
+        plots.save(figure, path)
 
 
 def save(out: Path, results: dict[str, Any]) -> None:

@@ -29,6 +29,7 @@ from stochflow import (
     metrics,
     runs,
     sample,
+    start,
     storage,
     tasks,
     train,
@@ -63,13 +64,13 @@ def draw_pairings(run: Path, split: str, path: Path) -> None:
 def with_decoder(run: Path, tiny: autoencoders.Choice, steps: int) -> Path:
     """A copy of the run whose decoder is tuned for that many steps. The encoder never changes, so one flow serves."""
     checkpoint, copy = checkpoints.load(run), run / f"decoder-{steps}"
-    options = replace(tasks.stored_config(checkpoint["options"]), vae_steps=steps)
+    options = replace(start.stored_config(run, checkpoint["options"]), vae_steps=steps)
     codec = latents.load_codec(checkpoint["codec"], None)
     copy.mkdir(exist_ok=True)
     images = autoencoders.TrainingImages(tasks.load(options)["train"], codec.scales, codec.channels)
     runs.save_autoencoder(copy, vae.load_or_train(tiny, images, options))
     for name in (checkpoints.FILE, held_out.FILE):
-        shutil.copyfile(run / name, copy / name)
+        shutil.copy(run / name, copy / name)
     return copy
 
 
@@ -102,14 +103,14 @@ def main(argv: Sequence[str]) -> None:
             for name, kappa in [("linear", 0), ("sigmoid", 10)]
         }
         try:
-            start = autoencoders.find(tiny)
-            assert start is not None
+            choice = autoencoders.find(tiny)
+            assert choice is not None
         except UserError as error:
             note(f"Table 5 is left out: {error}")
         else:
             base = paired if options["vae"] == "taesd3" else trained("tiny", coupling="paired", vae=tiny, vae_steps=0)
             lengths = {"published": 0, "fine-tuned": flags.get("vae_steps") or TUNED_DECODER["vae_steps"]}
-            tables["Decoder"] = {name: row(scores(with_decoder(base, start, n))) for name, n in lengths.items()}
+            tables["Decoder"] = {name: row(scores(with_decoder(base, choice, n))) for name, n in lengths.items()}
     storage.write(out / "results.json", json.dumps(tables, indent=1).encode())
     print("\n".join(common.markdown(title, rows) for title, rows in tables.items()))
 

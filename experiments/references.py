@@ -12,10 +12,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
-from stochflow import cli, held_out, latents, metrics, sample, scored, tasks
+from stochflow import cli, held_out, latents, metrics, sample, scored, start, tasks
 from stochflow.data import Images
+from stochflow.nodata import where_missing
 from stochflow.normalisation import denormalise, normalise
 from stochflow.transforms import repeat_channels, rounded
 
@@ -30,7 +32,7 @@ def main(argv: Sequence[str]) -> None:
     flow, split = sample.load(args.run), held_out.load_for_sampling(args.run, args.split)
     codec = flow.codec
     source, target = split["source"], split["target"]
-    real = tasks.load(tasks.stored_config(flow.options))["train"]["target"]
+    real = tasks.load(start.stored_config(args.run, flow.options))["train"]["target"]
     real = real.spread(len(source))  # as many as sample.py makes: FID depends on that
 
     def copy(name: str) -> Tensor:
@@ -38,7 +40,7 @@ def main(argv: Sequence[str]) -> None:
 
     def rescale(name: str) -> Tensor:
         standard = repeat_channels(normalise(source.read(name)[None], codec.scales["source"]), real.shape[0])
-        return denormalise(standard, codec.scales["target"])[0]
+        return denormalise(standard, codec.scales["target"])[0].masked_fill(where_missing(source.read(name)), torch.nan)
 
     def as_saved(read: Callable[[str], Tensor], names: list[str]) -> Images:
         return scored.signed(replace(real, read=lambda name: rounded(read(name), real.dtype), names=names), target)
@@ -46,7 +48,8 @@ def main(argv: Sequence[str]) -> None:
     sets = {"floor": as_saved(real.read, real.names), "autoencoder": as_saved(copy, real.names)}
     sets["rescaled"] = as_saved(rescale, source.names)
     features = metrics.feature_extractor(args.inception)
-    scores = {name: metrics.fid(features(x), features(scored.signed(target, target))) for name, x in sets.items()}
+    compared = scored.with_shared_gaps(sets | {"target": scored.signed(target, target)})
+    scores = {name: metrics.fid(features(compared[name]), features(compared["target"])) for name in sets}
     if "truth" in split:
         truth = scored.signed(split["truth"], target)
         scores["mse_truth_rescaled"] = metrics.mean_over_pairs(metrics.mse, sets["rescaled"], truth)

@@ -38,7 +38,7 @@ def make_step(
     def step() -> None:
         precision = torch.get_float32_matmul_precision()
         torch.set_float32_matmul_precision("highest")  # PyTorch's default; its convolutions use TF32 in any case
-        x0, x1 = (side.take(torch.randint(len(side), (batch,))) for side in sides)
+        x0, x1 = (side.take(torch.randint(len(side), (batch,))).nan_to_num() for side in sides)
         t, x_t, velocity = matcher.sample_location_and_conditional_flow(x0, x1)
         optimiser.zero_grad()
         F.mse_loss(model(t, x_t), velocity).backward()

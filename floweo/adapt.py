@@ -30,9 +30,11 @@ from stochflow import (
     devices,
     held_out,
     image_sets,
+    privacy,
     sample,
     sampling_options,
     scored,
+    start,
     tasks,
     transforms,
 )
@@ -57,9 +59,13 @@ class Test:
     source: Images
     target: Images
 
-    def score(self, batches: Iterable[Images], scenes: Images) -> dict[str, Any]:
-        """The model's scores on the batches, against the masks of the `scenes` that have the same names."""
-        found = ((self.legend.answers(replace(scenes, names=b.names)), self.predict(b.pixels())) for b in batches)
+    def answers(self, names: list[str]) -> torch.Tensor:
+        """The right answers for those scenes, where both of their images have data."""
+        return self.legend.answers(replace(self.source, names=names), replace(self.target, names=names))
+
+    def score(self, batches: Iterable[Images]) -> dict[str, Any]:
+        """The model's scores on batches that show the scenes, under the sources' names."""
+        found = ((self.answers(batch.names), self.predict(batch.pixels())) for batch in batches)
         if self.legend.multi_label:
             truth, logits = map(torch.cat, zip(*found, strict=True))
             return accuracy.classification(truth, logits, self.legend.classes)
@@ -78,13 +84,14 @@ def prepare(
     ignored: Sequence[int] = (),
 ) -> Test:
     """The frozen model, ours or the exported `model`, with a run's held-out scenes and their masks."""
-    dataset = tasks.load(replace(tasks.stored_config(options), max_train=None))
+    dataset = tasks.load(replace(start.stored_config(run, options), max_train=None))
     for side, stored in held_out.load(run, split).items():
         if stored.names != dataset[split][side].names:  # then the flow may have trained on what is held out now
             raise UserError(f"the {split} split has changed since {run} was trained. Run its training command again.")
     held = held_out.without_duplicates(dataset[split])
-    source, target = (answers.with_masks(held[side], f"{split} {side}") for side in ("source", "target"))
-    train = answers.without_scenes(answers.with_masks(dataset["train"]["target"], "training"), source)
+    source, target = answers.same_scenes(held["source"], held["target"])
+    source = answers.with_masks(source, split)
+    target, train = replace(target, names=source.names), answers.with_masks(dataset["train"]["target"], "training")
     legend = answers.find_legend(train, getattr(tasks.TASKS.get(options["data"]), "CLASSES", None), ignored)
     steps = steps or max(1000, 5 * len(train) // predictor.BATCH)
     predict = predictor.exported(model, legend) if model else predictor.trained(train, legend, steps)
@@ -94,7 +101,7 @@ def prepare(
 def unadapted(source: Images, target: Images) -> Images:
     """The sources with the targets' channels. If their units differ, black and white are made to agree."""
     same = scored.same_units(source, target)
-    (black, white), (low, high) = source.black_white, target.black_white
+    (black, white), (low, high) = transforms.repeat_channels(source.black_white, target.shape[0]), target.black_white
 
     def read(name: str) -> torch.Tensor:
         image = transforms.repeat_channels(source.read(name)[None], target.shape[0])[0]
@@ -136,11 +143,15 @@ def compare(test: Test, adapted: Iterable[Images], picture: Path) -> dict[str, A
                 first.append(batch)
             yield batch
 
-    scores = {"no_adaptation": test.score(raw.batches(size), test.source)}
-    scores["adapted"] = test.score(noting(adapted), test.source)
-    scores["upper_bound"] = test.score(test.target.batches(size), test.target)
+    scores = {"no_adaptation": test.score(raw.batches(size))}
+    scores["adapted"] = test.score(noting(adapted))
+    scores["upper_bound"] = test.score(test.target.batches(size))
     shown = {"source": raw, "translated": data.concatenate(first), "target": test.target}
-    report.draw(picture, {k: x.first(report.COLUMNS) for k, x in shown.items()}, test.target, test.predict, test.legend)
+    with privacy.as_private_as(
+        test.source.paths() | {p for files in test.target.files.values() for p in files}, picture
+    ):
+        first_few = {kind: images.first(report.COLUMNS) for kind, images in shown.items()}
+        report.draw(picture, first_few, test.target, test.predict, test.legend)
     note(f"Picture: {picture}")
     return scores
 

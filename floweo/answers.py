@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stochflow.cli import UserError, note
 from stochflow.data import Images, in_parallel
+from stochflow.nodata import where_missing
 from stochflow.transforms import centre_square
 
 from .accuracy import IGNORED
@@ -18,11 +19,12 @@ MOST_CLASSES = 64
 
 
 def spelled(code: float) -> str:
+    """A mask's code as people write it: a number, or a colour as #rrggbb."""
     return f"#{-int(code):06x}" if code < 0 else f"{code:g}"
 
 
 def mask_value(text: str) -> int:
-    """The inverse, for a flag."""
+    """The code of a mask's value as it is typed: a number, or a colour as #rrggbb."""
     if not text.startswith("#"):
         return int(text)
     red, green, blue = bytes.fromhex(text[1:])
@@ -36,8 +38,8 @@ class Legend:
     ignored: list[int]
     multi_label: bool
 
-    def answers(self, images: Images) -> Tensor:
-        """(B, H, W) class numbers on the images' own grid, or (B, K) flags."""
+    def answers(self, images: Images, *others: Images) -> Tensor:
+        """(B, K) flags, or (B, H, W) class numbers: IGNORED where the images or the `others` have no data."""
         masks = in_parallel(lambda name: images.masks[name](), images.names)
         if self.multi_label:
             return torch.stack(masks).bool()
@@ -53,7 +55,9 @@ class Legend:
             raise UserError(
                 f"the mask of {name} holds {spelled(float(coded[strange][0]))}, which is no class. See --ignore."
             )
-        return numbers
+        return numbers.masked_fill(
+            where_missing(torch.cat([x.pixels() for x in (images, *others)], dim=1))[:, 0], IGNORED
+        )
 
 
 def with_masks(images: Images, what: str) -> Images:
@@ -81,7 +85,9 @@ def find_legend(train: Images, classes: Sequence[str] | None, ignored: Sequence[
                 f"with {name}, the masks hold fractions or over {MOST_CLASSES} values. "
                 "Save them without smoothing, as PNG or TIFF: JPEG blurs their classes."
             )
-    codes = sorted(map(int, found))
+    codes = sorted(
+        map(int, found), key=lambda code: -code if code < 0 else code * 0x010101
+    )  # by colour, with gray as one
     if len(codes) > 2 and codes == [*range(codes[0], codes[0] + len(codes) - 1), 255] and codes[0] in (0, 1):
         note("The masks count their classes from 0 or 1, so 255 is taken to mean `ignore`.")
         codes, ignored = codes[:-1], [*ignored, 255]
@@ -90,12 +96,23 @@ def find_legend(train: Images, classes: Sequence[str] | None, ignored: Sequence[
     return Legend(list(map(spelled, codes)), codes, list(ignored), multi_label=False)
 
 
-def without_scenes(train: Images, held: Images) -> Images:
-    """An unpaired run holds out each side by itself, so a held-out source's scene may be among the training targets."""
-    twins = {PurePosixPath(name).stem.casefold(): name for name in held.names}
+def same_scenes(sources: Images, targets: Images) -> tuple[Images, Images]:
+    """The scenes that are held out on both sides, in one order and under the sources' names."""
+    if sources.paired:
+        return sources, targets
 
-    def seen(name: str) -> bool:
-        twin = twins.get(PurePosixPath(name).stem.casefold())
-        return twin is not None and torch.equal(train.masks[name]().nan_to_num(), held.masks[twin]().nan_to_num())
+    def stem(images: Images, name: str) -> str:
+        return PurePosixPath(*PurePosixPath(name).parts[name in images.labels :]).with_suffix("").as_posix().casefold()
 
-    return train if train.paired else replace(train, names=[name for name in train.names if not seen(name)])
+    by_stem = {stem(targets, name): name for name in targets.names}
+    partner = {name: by_stem[stem(sources, name)] for name in sources.names if stem(sources, name) in by_stem}
+    if 2 * len(partner) <= len(sources):
+        raise UserError(
+            "this run holds out other scenes on each side, so the three scores could not be compared.\n"
+            "Train with --paired, under any --coupling, or give testA/ and testB/ the same scenes."
+        )
+    renamed = replace(
+        targets, names=list(partner), read=lambda name: targets.read(partner[name]), paired=True,
+        labels={name: targets.labels[other] for name, other in partner.items() if other in targets.labels},
+    )  # fmt: skip
+    return replace(sources, names=list(partner), paired=True), renamed

@@ -22,9 +22,12 @@ from tqdm import tqdm
 from stochflow import (
     class_labels,
     cli,
+    data,
     devices,
     formats,
+    inputs,
     latents,
+    privacy,
     sample,
     sampling_options,
     storage,
@@ -32,7 +35,9 @@ from stochflow import (
     transforms,
 )
 from stochflow.cli import UserError, need, note
+from stochflow.config import nodata_codes
 from stochflow.data import Domain
+from stochflow.nodata import where_missing
 
 GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)  # scale, tie points, matrix, three for the CRS, RPCs
 
@@ -87,10 +92,12 @@ def read_scene(path: Path, like: Domain) -> Tensor:
         path.name, (path,), lambda: transforms.load(path, like.recipe.bands)
     )  # unused bands cost no memory
     image, dtype = survey.read_entry(entry, replace(like.recipe, bands=None))
-    facts = survey.Facts(
-        len(image), image.shape[1], image.shape[2], dtype.name, transforms.is_gray(image), False, False, ""
-    )
+    facts = survey.facts_of(image, dtype)
     survey.require_alike([(entry, facts)], like.shape[0], like.recipe.file_dtype or like.dtype, "the run's source")
+    step = math.ceil(math.sqrt(image[0].numel() / 2**20))  # the units show in a million pixels
+    thinned = transforms.repeat_channels(image[None, :, ::step, ::step], like.shape[0])
+    seen = replace(data.in_memory(thinned, [path.name], like.dtype), files={path.name: (path,)})
+    inputs.require_same_units([(entry, facts)], [seen], like)
     return image if len(image) == like.shape[0] else image[:1].expand(like.shape[0], -1, -1)
 
 
@@ -111,7 +118,7 @@ def translate_scene(flow: sample.Flow, sampler: sample.Sampler, scene: Tensor, l
     scale = size / (flow.domains["source"].recipe.file_side or size)
     if scale != 1:
         note(f"Translating at {scale:g} times the scene's resolution, as in training. The output has the scene's size.")
-    image = blend(flow, sampler, scene, size, scale, label).masked_fill_(scene.isnan().all(dim=0), torch.nan)
+    image = blend(flow, sampler, scene, size, scale, label).masked_fill_(where_missing(scene), torch.nan)
     return np.ma.concatenate(
         [transforms.to_array(band, flow.domains["target"].dtype) for band in image.split(1)], axis=2
     )
@@ -125,6 +132,7 @@ def main(argv: Sequence[str]) -> None:
     )
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.tif")
     parser.add_argument("--class", dest="label", metavar="NAME", help="for a run with classes (default: no label)")
+    parser.add_argument("--nodata", type=nodata_codes, metavar="VALUE", help="in the scene (default: as in training)")
     sampling_options.add_solver_flags(parser, sample.solver_names())
     args = parser.parse_args(argv)
     if args.out.exists() or args.out.suffix.lower() not in (".tif", ".tiff"):
@@ -134,11 +142,11 @@ def main(argv: Sequence[str]) -> None:
     if sampler.solver not in sample.ODE_SOLVERS:
         raise UserError("under an SDE, overlapping tiles would not agree. Use --solver euler or heun.")
     label = flow.classes.index(name) + 1 if (name := class_labels.find_class(args.label, flow.classes)) else 0
-    scene, tags = read_scene(args.scene, flow.domains["source"]), geo_tags(args.scene)
+    scene, tags = read_scene(args.scene, inputs.with_nodata(flow.domains["source"], args.nodata)), geo_tags(args.scene)
     if not tags:
         note(f"{args.scene} has no georeferencing in it, so the output has none.")
     args.out.parent.mkdir(parents=True, exist_ok=True)
-    with storage.replacing(args.out) as file:
+    with privacy.as_private_as([args.scene], args.out), storage.replacing(args.out) as file:
         formats.write_tiff(file, translate_scene(flow, sampler, scene, label), tags)
     print(f"Scene: {args.out}")
 

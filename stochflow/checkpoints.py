@@ -6,11 +6,13 @@ from typing import Any, NotRequired, TypedDict, cast
 
 from torch import Tensor
 
-from stochflow import migrations, storage
-from stochflow.cli import UserError
+from stochflow import migrations, provenance, storage
+from stochflow.cli import UserError, note
 from stochflow.data import Domain
+from stochflow.provenance import Code
 
-FILE, FORMAT = "checkpoint.pt", 1
+FILE, FORMAT = "checkpoint.pt", 2
+OPTIONS_FILE = "options.json"  # the options again, for people to read
 
 Options = dict[str, Any]  # the fields of a Config, and "method": "flow" or a baseline's name
 
@@ -30,6 +32,7 @@ class Checkpoint(TypedDict):
     options: Options
     inputs: str  # a digest of the training images, and of any autoencoder's file
     domains: dict[str, dict[str, Any]]  # side -> the fields of its Domain
+    code: list[Code]  # each version of the code that has trained it
     classes: list[str]  # their names; class k has the label k + 1
     stage_one: int  # how many steps start from noise
     step: int  # how many are done
@@ -50,13 +53,15 @@ def save(run: Path, checkpoint: Mapping[str, Any]) -> None:
 def load(run: Path) -> Checkpoint:
     """The checkpoint in a run folder, on the CPU."""
     if not (run / FILE).is_file():
+        if (run / OPTIONS_FILE).is_file():
+            raise UserError(f"{run} was stopped before its first {FILE}. Run its training command again.")
         raise UserError(f"{run} has no {FILE}. Give the run folder that training printed.")
     checkpoint = storage.load(run / FILE)
     if not isinstance(checkpoint, dict) or "format" not in checkpoint:
         raise UserError(f"{run / FILE} is not a stochflow checkpoint.")
-    if checkpoint["format"] != FORMAT:
+    if checkpoint["format"] not in range(1, FORMAT + 1):
         raise UserError(f"{run} has format {checkpoint['format']}, and this code reads {FORMAT}. Update stochflow.")
-    return cast(Checkpoint, checkpoint)
+    return cast(Checkpoint, migrations.from_format_1(checkpoint) if checkpoint["format"] == 1 else checkpoint)
 
 
 def load_for_sampling(run: Path) -> Checkpoint:
@@ -64,10 +69,13 @@ def load_for_sampling(run: Path) -> Checkpoint:
     checkpoint = load(run)
     if checkpoint["options"]["method"] != "flow":
         raise UserError(f"{run} belongs to a baseline, whose own command samples it.")
+    progress = f"{run} has reached step {checkpoint['step']} of {checkpoint['options']['steps']}"
     if checkpoint["step"] <= checkpoint["stage_one"]:
-        raise UserError(f"{run} is still in stage 1, and has seen no source image. Run its training command again.")
-    if "domains" not in checkpoint:
-        checkpoint["domains"] = migrations.recover_domains(run, checkpoint)
+        raise UserError(f"{progress}: it is in stage 1, and has seen no source image. Run its training command again.")
+    if checkpoint["step"] < checkpoint["options"]["steps"]:
+        note(f"{progress}, and is not finished. Its training command goes on from there.")
+    provenance.note_changes(run, checkpoint["code"])
+    checkpoint["domains"] = checkpoint["domains"] or migrations.recover_domains(run, checkpoint)
     return checkpoint
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import re
 import shlex
 import sys
@@ -22,6 +23,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # -3.4e38 is a value too, and no flag
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
@@ -29,6 +31,8 @@ class Parser(argparse.ArgumentParser):
 
 def run(main: Callable[[Sequence[str]], object]) -> None:
     """Call a script's main on the command line's arguments, and turn a user's mistake into one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="surrogateescape")  # a path is printed as the bytes that it is
     try:
         main(sys.argv[1:])
     except (UserError, OSError) as error:
@@ -46,6 +50,11 @@ def run(main: Callable[[Sequence[str]], object]) -> None:
 def note(message: str) -> None:
     """Print a remark on standard error, so that standard output can carry JSON alone."""
     print(message, file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """A file's name with any bytes that are not UTF-8 spelled out, so that it can be printed and drawn."""
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def need(package: str, purpose: str) -> ModuleType:

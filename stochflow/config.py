@@ -1,11 +1,12 @@
 """Every option of a training run, in one place. The flags are made from these fields.
 
-Options resolve as default < the task's preset < flag. The defaults are ours, chosen on validation splits
-(docs/results.md); the paper's values are given in the help.
+Options resolve as default < the task's preset < the run being resumed < flag. The defaults are ours, chosen on
+validation splits (docs/results.md); the paper's values are given in the help.
 """
 
 import argparse
 import math
+import re
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -32,6 +33,19 @@ def band_list(text: str) -> tuple[int, ...]:
     return tuple(number(int, 0)(band) for band in text.split(","))
 
 
+def nodata_codes(text: str) -> tuple[float, ...]:
+    """The values of --nodata: one, several with commas between, or `none`."""
+    return () if text.strip().lower() == "none" else tuple(code for code in map(float, text.split(",")) if code == code)
+
+
+def split_rule(text: str) -> str:
+    """The value of --split-by: `image`, or a regular expression."""
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is no regular expression: {error}") from None
+
+
 def option(default: Any, help: str, **flag: Any) -> Any:
     """A field of Config, with the arguments of its flag."""
     return field(default=default, metadata={"help": help, **flag})
@@ -47,9 +61,7 @@ VAE_STEPS = {"train": 600, "compact": 600, "kl-f4-scratch": 100_000, "kl-f4": 0,
 class Config:
     """The options of a training run. `tasks.configure` makes one from flags and a task's preset."""
 
-    data: str = option(
-        "", "a folder with trainA/ and trainB/, or a task: {tasks}", required=True, metavar="NAME|FOLDER"
-    )
+    data: str = option("", "a folder with trainA/ and trainB/, or a task: {tasks}", metavar="NAME|FOLDER")
     root: str | None = option(None, "where a published dataset was unpacked", metavar="DIR")
     out: str | None = option(None, "the run folder (default: under runs/, named after the options)", metavar="RUN")
     classes: bool = option(False, "the subfolders of trainB/ are classes to condition on", action="store_true")
@@ -58,6 +70,18 @@ class Config:
     )
     size: int | None = option(None, "side in pixels (default: the images' own, up to 64)", type=number(int, 4, 2049))
     bands: tuple[int, ...] | None = option(None, "bands to use, counted from 0", type=band_list, metavar="I,J,K")
+    nodata: tuple[float, ...] | None = option(
+        None, "a value that marks no-data, or several, or `none`", type=nodata_codes, metavar="VALUE"
+    )
+    invert: bool | None = option(
+        None, "the targets are bright where the sources are dark", action=argparse.BooleanOptionalAction
+    )
+    split_by: str | None = option(
+        None,
+        "images whose paths have the same match stay in one split (default: whole subfolders)",
+        type=split_rule,
+        metavar="PATTERN|image",
+    )
     crop: float = option(0.0, "train on random squares of this share of the side; 0 for whole images", type=FRACTION)
     flips: bool = option(False, "train on turned and mirrored images too", action=argparse.BooleanOptionalAction)
     max_train: int | None = option(None, "train on at most this many images a side", type=COUNT)
@@ -96,6 +120,10 @@ class Config:
     solver: str = "heun"
     solver_steps: int = 50
     kappa: float = 0.0
+
+    # The parts of a folder, such as "testA", that were taken from its training images. A resumed run keeps them.
+    carved: tuple[str, ...] = ()
+    typed: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # the options that flags gave
 
     def steps_per_epoch(self, targets: int) -> int:
         return math.ceil(targets / self.batch)

@@ -12,12 +12,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stochflow import normalisation
+from stochflow.formats import JPEG
 from stochflow.storage import digest
 
 VALUES_PER_BATCH = 2**20  # when a whole set is streamed
@@ -31,6 +33,7 @@ class Recipe:
     span: tuple[float, float] | None = None  # the sensor's range, to which values are clipped
     softening: float | None = None  # for flux with a long bright tail: values become asinh(flux / softening)
     blank: float | None = None  # a pixel with this value in every band is no-data
+    nodata: tuple[float, ...] | None = None  # codes that are no-data in any band; None until the user has said
     squash: bool = False  # make the whole image square, in place of taking its central square
     file_dtype: str | None = None  # the files' number type
     file_side: int | None = None  # their shorter side in pixels, before resizing
@@ -43,7 +46,7 @@ class Domain:
     shape: tuple[int, ...]  # (C, H, W) in training
     dtype: str  # the number type that they are saved in
     recipe: Recipe
-    black_white: tuple[float, float]  # the values to show as black and white
+    black_white: Tensor  # (2, C, 1, 1): the values to show as black and white, in each band
     class_counts: dict[str, int]  # in the test split
 
     @staticmethod
@@ -65,6 +68,7 @@ class Images:
     labels: Mapping[str, str] = field(default_factory=dict)  # each image's class, if there are classes
     groups: Mapping[str, str] = field(default_factory=dict)  # its plate or batch, for the grouped coupling
     masks: Mapping[str, Callable[[], Tensor]] = field(default_factory=dict)  # only floweo/ ever reads them
+    files: Mapping[str, tuple[Path, ...]] = field(default_factory=dict)  # what it is read from, unless it is made up
     paired: bool = False  # whether the other side shows the same scenes under the same names
     duplicates: tuple[str, ...] = ()  # held-out images that are training images too
 
@@ -102,9 +106,11 @@ class Images:
         return normalisation.summarise((batch.pixels() for batch in self.batches()), len(self) * math.prod(self.shape))
 
     @cached_property
-    def black_white(self) -> tuple[float, float]:
-        """The values to show as black and white."""
-        return (0.0, 255.0) if self.dtype == "uint8" else normalisation.display_range(self.summary)
+    def black_white(self) -> Tensor:
+        """(2, C, 1, 1): the values to show as black and white, in each band."""
+        if self.dtype == "uint8":
+            return normalisation.band_ranges((0, 255), self.shape[0])
+        return normalisation.display_range(self.summary)
 
     def class_counts(self) -> dict[str, int]:
         return dict(Counter(self.labels[name] for name in self.names if name in self.labels))
@@ -112,6 +118,14 @@ class Images:
     def domain(self, test: "Images | None" = None) -> Domain:
         """What these images are like, with the classes in the proportions of the `test` images if those are given."""
         return Domain(self.shape, self.dtype, self.recipe, self.black_white, (test or self).class_counts())
+
+    def paths(self) -> set[Path]:
+        """The files that the set is read from."""
+        return {path for name in self.names for path in self.files.get(name, ())}
+
+    def is_lossy(self, name: str) -> bool:
+        """Whether that image comes from a JPEG file."""
+        return any(path.suffix.lower() in JPEG for path in self.files.get(name, ()))
 
     def origin(self) -> str:
         """A digest of what the files hold, the same on every machine."""

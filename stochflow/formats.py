@@ -87,6 +87,24 @@ def read_picture(path: Path) -> np.ndarray:
         return upright(image, file.getexif().get(ORIENTATION, 1))
 
 
+def read_palette(path: Path) -> tuple[np.ndarray, np.ndarray] | None:
+    """The indices (H, W, 1) of a file with a palette, and the colours (H, W, 3) that they show. None if it has none."""
+    colours = decode(path)
+    if READERS.get(path.suffix.lower()) is read_tiff:
+        with need("tifffile", "TIFF").TiffFile(path) as file:
+            page = file.series[0].keyframe
+            indices = page.asarray() if page.photometric.name == "PALETTE" else None
+            orientation = page.tags.valueof(ORIENTATION, 1)
+    elif path.suffix.lower() in READERS:
+        return None
+    else:
+        with Image.open(path) as file:
+            indices, orientation = np.array(file) if file.mode == "P" else None, file.getexif().get(ORIENTATION, 1)
+    if indices is None:
+        return None
+    return np.ma.array(upright(indices[..., None], orientation), mask=np.ma.getmaskarray(colours)[..., :1]), colours
+
+
 def read_npy(path: Path) -> np.ndarray:
     array = np.lib.format.open_memmap(path, mode="r")
     order = axis_order(array.shape, "Q" * array.ndim)
@@ -136,7 +154,8 @@ def tiff_colours(image: np.ndarray, page: Any) -> np.ndarray:
 
 
 READERS = {".npy": read_npy, ".tif": read_tiff, ".tiff": read_tiff}
-SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".webp", ".gif", *READERS}
+JPEG = {".jpg", ".jpeg", ".jfif"}
+SUFFIXES = {".png", *JPEG, ".bmp", ".webp", ".gif", *READERS}
 
 
 def axis_order(shape: Sequence[int], axes: str) -> list[int]:

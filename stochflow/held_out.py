@@ -66,6 +66,7 @@ def load(run: Path, split: str) -> Split:
                 raise damaged from None
 
         restored: dict[str, Any] = {"names": fields["names"], "recipe": Recipe(**with_tuples(fields["recipe"]))}
+        restored["files"] = dict.fromkeys(fields["names"], (run / FILE,))
         return Images(read, **with_tuples(fields) | restored)
 
     return {key.split("/")[1]: opened(key, fields) for key, fields in index.items() if key.startswith(split)}

@@ -12,7 +12,18 @@ from torch import Tensor
 from stochflow.cli import UserError, note
 from stochflow.data import Dataset, Images, Recipe
 from stochflow.normalisation import valid
-from stochflow.survey import Entry, Facts, Listing, entries_at, examine_cached, majority, read_entry, require_alike
+from stochflow.survey import (
+    Entry,
+    Facts,
+    Listing,
+    entries_at,
+    examine_cached,
+    majority,
+    read_entry,
+    require_aligned,
+    require_alike,
+    require_tagged,
+)
 from stochflow.transforms import centre_square, repeat_channels, resize, rounded
 
 KEPT_BYTES = 2**26  # of each side's prepared images stay in memory, which spares a small dataset its disk
@@ -37,8 +48,18 @@ def as_images(
         digests={entry.name: facts.digest for entry, facts in found},
         labels={name: entry.label for name, entry in entries.items() if entry.label},
         groups={name: entry.group for name, entry in entries.items() if entry.group},
-        masks={name: entry.mask for name, entry in entries.items() if entry.mask},
+        masks={entry.name: partial(read_mask, entry, facts) for entry, facts in found if entry.mask},
+        files={name: entry.files for name, entry in entries.items()},
     )  # fmt: skip
+
+
+def read_mask(entry: Entry, facts: Facts) -> Tensor:
+    """An entry's mask or labels. A mask must cover the same ground as its image."""
+    assert entry.mask
+    mask = entry.mask()
+    if mask.ndim == 3:
+        require_aligned(entry.files[0], (facts.height, facts.width), "its mask", mask.shape[1:])
+    return mask
 
 
 def build_dataset(listing: Listing, size: int, recipes: dict[str, Recipe], paired: bool) -> Dataset:
@@ -47,12 +68,16 @@ def build_dataset(listing: Listing, size: int, recipes: dict[str, Recipe], paire
     facts = iter(examine_cached(jobs))
     found = {name: {side: [(e, next(facts)) for e in split[side]] for side in split} for name, split in listing.items()}
     found = {name: without_empty(name, split, paired) for name, split in found.items()}
+    for split in found.values() if paired else ():
+        for (a, fa), (b, fb) in zip(split["source"], split["target"], strict=True):
+            require_aligned(a.files[0], (fa.height, fa.width), b.files[0], (fb.height, fb.width))
 
     dataset: Dataset = {name: {} for name in listing}
     for side, recipe in recipes.items():
         entries = [pair for split in found.values() for pair in split[side]]
         channels, file_dtype = majority([f for _, f in entries])
         require_alike(entries, channels, file_dtype, "most of its set")
+        require_tagged(entries, recipe, channels)
         if not recipe.squash and (oblong := sum(f.height != f.width for _, f in entries)):
             note(f"{oblong} {side} images are not square: training and the test split use their central squares.")
         file_side = median_low(min(f.height, f.width) for _, f in entries)
@@ -96,13 +121,14 @@ def number_type(summary: Tensor, file_dtype: str) -> str:
     return file_dtype
 
 
-def read_folder(folder: Path) -> Images:
+def read_folder(folder: Path, nodata: tuple[float, ...] | None = ()) -> Images:
     """A folder's images, for scoring. Nothing is resized: a resampled set differs from a sharp one by that alone."""
-    entries = entries_at(folder)
-    found = list(zip(entries, examine_cached([(entry, Recipe()) for entry in entries]), strict=True))
+    entries, recipe = entries_at(folder), Recipe(nodata=nodata)
+    found = list(zip(entries, examine_cached([(entry, recipe) for entry in entries]), strict=True))
     first, *others = dict.fromkeys(f"{f.width} x {f.height}" for _, f in found)
     if others:
         raise UserError(f"{folder} mixes sizes, such as {first} and {others[0]}. Score a split that sample.py wrote.")
     channels, dtype = majority([f for _, f in found])
     require_alike(found, channels, dtype, "most of its set")
-    return as_images(found, lambda image: image, channels, dtype, Recipe())
+    require_tagged(found, recipe, channels)
+    return as_images(found, lambda image: image, channels, dtype, recipe)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from stochflow import class_labels, devices, storage, views
+from stochflow import class_labels, devices, nodata, storage, views
 from stochflow.checkpoints import CodecState
 from stochflow.cli import UserError
 from stochflow.data import Images, Split, in_memory
@@ -22,6 +22,7 @@ from stochflow.normalisation import Scale, denormalise, normalise
 from stochflow.transforms import repeat_channels
 
 LEAST_STD = 1e-3  # a channel that holds nothing but rounding errors must not be blown up to unit variance
+LEAST_VALID = 0.05  # share of a side's latent positions that must be free of no-data
 STATISTICS_FROM = 256  # images a side
 
 
@@ -55,7 +56,7 @@ class Codec:
 class Latents:
     """One side's images as points of the flow's space."""
 
-    x: Tensor  # (turns, N, C, H, W), on the GPU or mapped from the disk
+    x: Tensor  # (turns, N, C, H, W), on the GPU or mapped from the disk; NaN for no-data
     labels: Tensor  # (N,) numbers on the CPU, as are the groups
     groups: Tensor
 
@@ -99,8 +100,14 @@ def decode(codec: Codec, latents: Tensor, size: Sequence[int], side: str = "targ
 
 
 def decode_batch(codec: Codec, latents: Tensor, inputs: Images, dtype: str, side: str = "target") -> Images:
-    """The latents that a batch of `inputs` was moved to, as that side's images under the inputs' names."""
-    return in_memory(decode(codec, latents, inputs.shape[1:], side), inputs.names, dtype)
+    """The latents that a batch of `inputs` was moved to, as that side's images with the inputs' names and no-data."""
+    pixels = decode(codec, latents, inputs.shape[1:], side)
+    return in_memory(pixels.masked_fill_(nodata.where_missing(inputs.pixels()), torch.nan), inputs.names, dtype)
+
+
+def encode_for_training(codec: Codec, pixels: Tensor, side: str) -> Tensor:
+    """A batch's latents, with NaN where its images have no data."""
+    return nodata.mark_latents(encode(codec, pixels, side), pixels, codec.vae.factor if codec.vae else 1)
 
 
 def fit_codec(scales: dict[str, Scale], channels: int, vae: Autoencoder | None, train: Split) -> Codec:
@@ -108,9 +115,17 @@ def fit_codec(scales: dict[str, Scale], channels: int, vae: Autoencoder | None, 
     codec = Codec(scales, channels, torch.tensor(0.0), torch.tensor(1.0), vae)
     if vae is None:
         return codec
-    some = {side: x.spread(STATISTICS_FROM).batches(devices.batch_size(x.shape)) for side, x in train.items()}
-    x = torch.cat([encode(codec, batch.pixels(), side).cpu() for side, batches in some.items() for batch in batches])
-    std, mean = torch.std_mean(x, dim=(0, 2, 3))
+    found = []
+    for side, images in train.items():
+        batches = images.spread(STATISTICS_FROM).batches(devices.batch_size(images.shape))
+        x = torch.cat([encode_for_training(codec, batch.pixels(), side).cpu() for batch in batches])
+        found.append(x.movedim(1, 3)[~x[:, 0].isnan()])  # (positions, C)
+        if len(found[-1]) < LEAST_VALID * x[:, 0].numel():
+            raise UserError(
+                f"nearly every block of {vae.factor} x {vae.factor} {side} pixels has some no-data, and could not be "
+                "learned from. Train on the pixels themselves, with --vae none."
+            )
+    std, mean = torch.std_mean(torch.cat(found), dim=0)
     return replace(codec, mean=mean[:, None, None], std=std[:, None, None].clamp(min=LEAST_STD))
 
 
@@ -123,11 +138,13 @@ def encode_all(codec: Codec, split: Split, flips: bool = False) -> Tensor:
         with tqdm(desc="encoding", total=turns * count, unit="image", delay=2, mininterval=1, leave=False) as bar:
             for turn, (side, images) in product(range(turns), sets.items()):
                 for batch in images.batches(devices.batch_size(images.shape)):
-                    yield encode(codec, views.turned(batch.pixels(), turn), side)
+                    yield encode_for_training(codec, views.turned(batch.pixels(), turn), side)
                     bar.update(len(batch))
 
     weights = codec.vae.state_dict() if codec.vae else None
-    key = storage.digest(codec.state(), weights, turns, [images.fingerprint() for images in sets.values()])
+    key = storage.digest(
+        "NaN for no-data", codec.state(), weights, turns, [images.fingerprint() for images in sets.values()]
+    )
     shape = (turns, count, *encode(codec, sets["target"].first(1).pixels(), "target").shape[1:])
     return devices.resident(storage.cached_array("latents", key, shape, encoded()))
 

@@ -1,6 +1,7 @@
 """Reading what earlier releases stored."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stochflow import held_out
+from stochflow import held_out, tasks
 from stochflow.cli import UserError
+from stochflow.config import Config
 from stochflow.data import Domain, Recipe
+from stochflow.normalisation import band_ranges
+from stochflow.tasks import folder, splits
+
+
+def from_format_1(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 in today's form, with each later option set so that the run goes on as it began.
+
+    Two things cannot be told from the checkpoint alone: `recover_domains` and `recover_carved` find them when needed.
+    """
+    later = {"nodata": (), "invert": False, "split_by": "image", "carved": None}
+    code: list[dict[str, Any]] = [{"version": "0.1.0", "commit": None, "files": {}}]
+    return checkpoint | {"options": checkpoint["options"] | later, "domains": {}, "code": code}
+
+
+def recover_carved(run: Path, config: Config) -> tuple[str, ...]:
+    """Format 1 always took its validation images from the training folders, and its test images if it had no others."""
+    carved = ["valA", "valB"]
+    if config.data not in tasks.TASKS and Path(config.data).is_dir() and (run / held_out.FILE).exists():
+        train, stored = folder.list_folder(Path(config.data), config)["train"], held_out.load(run, "test")
+        with suppress(UserError):  # too few images to have given a test split too
+            unit = splits.by_name if config.paired else splits.alone
+            test = splits.hold_out(train, {"val": tuple(train), "test": tuple(train)}, unit)["test"]
+            carved += [f"test{folder.SIDES[s]}" for s in train if stored[s].names == [entry.name for entry in test[s]]]
+    return tuple(carved)
 
 
 def recover_domains(run: Path, checkpoint: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -23,7 +49,8 @@ def recover_domains(run: Path, checkpoint: Mapping[str, Any]) -> dict[str, dict[
         raise UserError(f"{run} is an older run, and only its {held_out.FILE} says how its images were prepared.")
     for side, scale in checkpoint["codec"]["scales"].items():
         shape, dtype = (len(scale["mean"]), options["size"], options["size"]), number_type(scale["low"], scale["high"])
-        black_white = (0.0, 255.0) if dtype == "uint8" else (float(scale["low"].min()), float(scale["high"].max()))
+        extremes = torch.stack([scale["low"], scale["high"].maximum(scale["low"] + 1e-6)]).float()
+        black_white = band_ranges((0, 255), shape[0]) if dtype == "uint8" else extremes
         counts = dict.fromkeys(checkpoint["classes"] if side == "target" else [], 1)
         domains[side] = asdict(Domain(shape, dtype, Recipe(), black_white, counts))
     return domains

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch.nn.functional as F
 
-from stochflow import cli, plots, runs
+from stochflow import cli, plots, provenance, runs
 from stochflow.checkpoints import Checkpoint
 from stochflow.config import Config
 from stochflow.data import Split
@@ -12,10 +12,13 @@ from stochflow.normalisation import to_signed
 from stochflow.plots import COLUMNS as COLUMNS  # how many images a picture shows
 
 
-def announce(config: Config, method: str, run: Path, stage_one_steps: int) -> None:
-    """Print the run's folder and, for a flow, its injections and coupling."""
-    gamma = f"{config.gamma} at a = {config.gamma_scale:g}"
+def announce(config: Config, method: str, run: Path, checkpoint: Checkpoint) -> None:
+    """Print the run's folder, whether it is finished and, for a flow, its injections and coupling."""
+    gamma, stage_one_steps = f"{config.gamma} at a = {config.gamma_scale:g}", checkpoint["stage_one"]
     print(f"Run: {run}")
+    if checkpoint["step"] == config.steps:
+        print(f"Nothing was trained: this run is finished, at step {config.steps}. Give more --steps, or a new --out.")
+    provenance.note_changes(run, checkpoint["code"])
     if method != "flow":
         return
     print(
@@ -43,6 +46,7 @@ def print_error_to_truth(validation: Split) -> None:
     """Print how far the "generated" images and their sources are from the "truth"."""
     black_white = validation["target"].black_white
     truth, ours, nothing = (to_signed(validation[k].pixels(), black_white) for k in ("truth", "generated", "source"))
+    truth, ours, nothing = truth.clamp(-1, 1), ours.clamp(-1, 1), nothing.clamp(-1, 1)  # as they would be saved
     errors = f"{F.mse_loss(ours, truth):.4f}; doing nothing: {F.mse_loss(nothing, truth):.4f}"
     print(f"MSE to the true counterparts (validation): {errors}")
 

@@ -15,6 +15,7 @@ from stochflow import devices
 from stochflow.cli import UserError
 
 LINEAR_RANGE = 8.0  # standard deviations; values farther out are compressed
+LARGEST = torch.finfo(torch.float32).max
 SAMPLE = 2**21  # values that statistics are taken from
 
 
@@ -41,15 +42,15 @@ class Scale:
     """One domain's statistics, each (C, 1, 1)."""
 
     mean: Tensor
-    std: Tensor
-    low: Tensor
+    std: Tensor  # negative for a side that is inverted
+    low: Tensor  # outputs stay between these. Only a constant channel, or a run of format 1, has narrow ones.
     high: Tensor
 
     def to(self, device: torch.device) -> "Scale":
         return Scale(*(devices.send(x, device) for x in vars(self).values()))
 
 
-def fit_scale(summary: Tensor, black_white: tuple[float, float] | None = None) -> Scale:
+def fit_scale(summary: Tensor, black_white: Tensor | None = None) -> Scale:
     """Zero mean and unit variance; or, as published autoencoders expect, `black_white` at -1 and 1."""
     rows = []
     for number, values in enumerate(map(valid, summary)):
@@ -58,10 +59,11 @@ def fit_scale(summary: Tensor, black_white: tuple[float, float] | None = None) -
         core = values.clamp(values.quantile(0.01), values.quantile(0.99))  # hot pixels must not set the scale
         # A few spots on an empty field have a constant core; a constant channel has no scale at all.
         mean, std = float(core.mean()), next((float(v.std()) for v in (core, values) if v.max() > v.min()), 1.0)
-        if black_white:
-            black, white = black_white
+        if black_white is not None:
+            black, white = black_white[:, number].flatten().tolist()
             mean, std = (white + black) / 2, (white - black) / 2
-        rows.append([mean, std, float(values.min()), float(values.max())])
+        limits = (-LARGEST, LARGEST) if values.max() > values.min() else (float(values[0]), float(values[0]))
+        rows.append([mean, std, *limits])
     return Scale(*torch.tensor(rows, dtype=torch.float64).T[:, :, None, None])
 
 
@@ -74,27 +76,29 @@ def normalise(pixels: Tensor, scale: Scale) -> Tensor:
 
 
 def denormalise(x: Tensor, scale: Scale) -> Tensor:
-    """The inverse of `normalise`, kept within the range of the training images."""
-    mean, std, low, high = (statistic.to(x.device) for statistic in (scale.mean, scale.std, scale.low, scale.high))
-    core = x.double().clamp(-LINEAR_RANGE, LINEAR_RANGE)
-    x = core + x.sign() * (x - core).abs().expm1()
-    return (x * std + mean).clamp(low, high).float()
+    """The inverse of `normalise`. A channel that was constant in training has no scale, and keeps that value."""
+    scale, core = scale.to(x.device), x.double().clamp(-LINEAR_RANGE, LINEAR_RANGE)
+    x = (core + x.sign() * (x - core).abs().expm1()) * scale.std + scale.mean
+    return x.clamp(scale.low, scale.high).float()
 
 
-def display_range(summary: Tensor) -> tuple[float, float]:
-    """The 0.1 and 99.9 percentiles of the first three channels."""
-    values = valid(summary[:3])
-    if len(values) == 0:
-        return 0.0, 1.0
-    low, high = float(values.quantile(0.001)), float(values.quantile(0.999))
-    return (low, high) if high > low else (low, max(float(values.max()), low + 1))
+def band_ranges(black_white: tuple[float, float], channels: int) -> Tensor:
+    """(2, C, 1, 1): the same black and white in every band."""
+    return torch.tensor(black_white).float()[:, None, None, None].repeat(1, channels, 1, 1)
 
 
-def to_unit(pixels: Tensor, black_white: tuple[float, float]) -> Tensor:
-    """To [0, 1], with no-data black."""
+def display_range(summary: Tensor) -> Tensor:
+    """(2, C, 1, 1): each band's 0.1 and 99.9 percentiles, to show as black and white."""
+    ranges = []
+    for values in map(valid, summary):
+        low, high = values.quantile(values.new_tensor([0.001, 0.999])).tolist() if len(values) else (0.0, 1.0)
+        if high == low:  # a few spots on an empty field, or nothing at all
+            low, high = float(values.min()), float(values.max())
+        ranges.append((low, high if high > low else low + max(1, abs(low))))
+    return torch.tensor(ranges).T[:, :, None, None]
+
+
+def to_signed(pixels: Tensor, black_white: Tensor) -> Tensor:
+    """Each band with its black at -1 and its white at 1. Nothing is clipped, and no-data stays NaN."""
     black, white = black_white
-    return ((pixels - black) / (white - black)).clamp(0, 1).nan_to_num()
-
-
-def to_signed(pixels: Tensor, black_white: tuple[float, float]) -> Tensor:
-    return 2 * to_unit(pixels, black_white) - 1
+    return 2 * (pixels - black) / (white - black) - 1

@@ -23,7 +23,7 @@ from filelock import FileLock
 from torch import Tensor
 from tqdm import tqdm
 
-from stochflow import stopwatch, transforms
+from stochflow import privacy, stopwatch, transforms
 from stochflow.cli import UserError, command, note
 from stochflow.data import Domain, Images, Split
 from stochflow.formats import viewable, with_nan, write_image
@@ -56,9 +56,17 @@ def fresh(out: Path, record: dict[str, Any]) -> Iterator[Path]:
     with FileLock(out / ".sampling.lock"):
         staging = out / STAGING
         shutil.rmtree(staging, ignore_errors=True)
-        staging.mkdir()
-        yield staging
-        (staging / RECORD).write_text(json.dumps(record, indent=2) + "\n")
+        try:
+            staging.mkdir()
+            yield staging
+            (staging / RECORD).write_text(json.dumps(record, indent=2) + "\n")
+        except BaseException as error:
+            shutil.rmtree(staging, ignore_errors=True)
+            if isinstance(error, OSError):
+                raise UserError(
+                    f"cannot write in {out}: {error.strerror or error}. Earlier outputs are unharmed."
+                ) from None
+            raise
         if (out / RECORD).exists():
             earlier = next(folder for n in count(1) if not (folder := out / EARLIER / str(n)).exists())
             earlier.mkdir(parents=True)
@@ -96,7 +104,8 @@ def write_all(
         "paired": bool(split and split["target"].paired),
         "run": os.path.relpath(run.resolve(), out.resolve()),
     }
-    with fresh(out, record) as folder:
+    originals = {path for images in [*sources, *(split or {}).values()] for path in images.paths()}
+    with privacy.as_private_as(originals, out), fresh(out, record) as folder:
         files, first = write_set(folder, "generated", names, timed(generated, len(names)), domain.black_white)
         classes = {"generated": {files[n]: x.labels[n] for x in sources for n in x.names if n in x.labels}}
         if split:
@@ -129,7 +138,7 @@ def timed(generated: Iterable[Images], total: int) -> Iterator[Images]:
 
 
 def write_set(
-    folder: Path, kind: str, names: list[str], batches: Iterable[Images], black_white: tuple[float, float]
+    folder: Path, kind: str, names: list[str], batches: Iterable[Images], black_white: Tensor
 ) -> tuple[dict[str, str], dict[str, Tensor]]:
     """Save images under folder/kind, with previews where needed. Returns their files and the first few, by name."""
     stems, files, first = dict(zip(names, output_names(names), strict=True)), {}, dict[str, Tensor]()

@@ -9,9 +9,10 @@ import torch
 from matplotlib.figure import Figure
 
 from stochflow import storage
+from stochflow.cli import printable
 from stochflow.data import Images
-from stochflow.normalisation import to_unit
-from stochflow.transforms import repeat_channels
+from stochflow.normalisation import to_signed
+from stochflow.transforms import rgb_panels
 
 COLUMNS = 8
 ROWS = {"source": "source", "generated": "generated", "truth": "true\ncounterpart", "target": "real target\n(unpaired)"}
@@ -23,18 +24,22 @@ def save(figure: Figure, path: Path) -> None:
     storage.write(path, content.getbuffer())
 
 
-def to_rgb(pixels: torch.Tensor, black_white: tuple[float, float]) -> np.ndarray:
-    """(N, C, H, W) in any units to (N, H, W, 3) in 8 bits, from the first three channels."""
-    return (255 * to_unit(repeat_channels(pixels, 3), black_white)).round().byte().permute(0, 2, 3, 1).numpy()
+def to_rgb(pixels: torch.Tensor, black_white: torch.Tensor) -> np.ndarray:
+    """(N, C, H, W) in any units to 8-bit pictures (N, panels x H, W, 3), with further bands below the first three."""
+    panels = rgb_panels(to_signed(pixels, black_white).clamp(-1, 1).nan_to_num(-1))  # no-data is black
+    return (127.5 * (panels + 1)).round().byte().permute(0, 1, 3, 4, 2).flatten(1, 2).numpy()
 
 
 def draw_grid(path: Path, rows: dict[str, Images], title: str) -> None:
     """A row for each kind of image. All but the source are shown on the real targets' scale of brightness."""
     kinds = [kind for kind in ROWS if kind in rows]
-    figure = Figure(figsize=(1.15 * COLUMNS + 1, 1.15 * len(kinds) + 0.4))
+    heights = [rgb_panels(torch.empty(0, rows[kind].shape[0], 1, 1)).shape[1] for kind in kinds]
+    figure = Figure(figsize=(1.15 * COLUMNS + 1, 1.15 * sum(heights) + 0.4))
     figure.subplots_adjust(0.1, 0.01, 0.995, 1 - 0.35 / figure.get_figheight(), wspace=0.03, hspace=0.03)
     figure.suptitle(title, y=0.985, fontsize=10, parse_math=False)
-    for kind, axes in zip(kinds, figure.subplots(len(kinds), COLUMNS, squeeze=False), strict=True):
+    for kind, axes in zip(
+        kinds, figure.subplots(len(kinds), COLUMNS, squeeze=False, height_ratios=heights), strict=True
+    ):
         reference = rows["source" if kind == "source" else "target"]
         unpaired = kind == "target" and not reference.paired  # then a few of each class, and not the first class alone
         shown = rows[kind].spread(COLUMNS) if unpaired else rows[kind].first(COLUMNS)
@@ -42,7 +47,13 @@ def draw_grid(path: Path, rows: dict[str, Images], title: str) -> None:
         for ax, name, image in zip(axes, shown.names, to_rgb(shown.pixels(), reference.black_white), strict=False):
             ax.imshow(image, interpolation="nearest")
             ax.text(
-                0.03, 0.03, labels.get(name, "")[:18], color="white", size=7, transform=ax.transAxes, parse_math=False
+                0.03,
+                0.03,
+                printable(labels.get(name, ""))[:18],
+                color="white",
+                size=7,
+                transform=ax.transAxes,
+                parse_math=False,
             )
         for ax in axes:
             ax.set_axis_off()

@@ -10,22 +10,23 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from stochflow import autoencoders, checkpoints, held_out, storage
+from stochflow import autoencoders, checkpoints, held_out, normalisation, storage
 from stochflow.autoencoders import SavedAutoencoder
-from stochflow.checkpoints import Checkpoint, Options
+from stochflow.checkpoints import OPTIONS_FILE, Checkpoint, Options
 from stochflow.cli import UserError
 from stochflow.config import Config
 from stochflow.data import Dataset, Split
+from stochflow.normalisation import Scale
 
-AUTOENCODER, OPTIONS, PICTURE, LOSS_PLOT = "autoencoder.pt", "options.json", "samples.png", "loss.png"
+AUTOENCODER, PICTURE, LOSS_PLOT = "autoencoder.pt", "samples.png", "loss.png"
 LOCK = ".training.lock"
 FREE_OPTIONS = {  # may change when resuming
-    "data", "root", "out", "steps", "epochs", "save_every", "accumulate", "solver", "solver_steps", "kappa",
+    "data", "root", "out", "steps", "epochs", "save_every", "accumulate", "solver", "solver_steps", "kappa", "carved",
 }  # fmt: skip
 
 
@@ -51,10 +52,14 @@ class Run:
         """How many channels both sides' images are given, since a flow keeps its dimension."""
         return autoencoders.channels_for(self.vae_choice, self.dataset["train"])
 
-    def fixed_range(self, side: str) -> tuple[float, float] | None:
-        """The values of a side that are to become -1 and 1, or None if it is to be standardised."""
+    def fit_scale(self, side: str) -> Scale:
+        """The normalisation of a side's training images. Under --invert, the sources' turns dark into bright."""
         images = self.dataset["train"][side]
-        return (images.recipe.span or images.black_white) if self.signed else None
+        span = (
+            normalisation.band_ranges(images.recipe.span, images.shape[0]) if images.recipe.span else images.black_white
+        )
+        scale = normalisation.fit_scale(images.summary, span if self.signed else None)
+        return replace(scale, std=-scale.std) if self.config.invert and side == "source" else scale
 
 
 def differences(options: Options, others: Options) -> list[str]:
@@ -73,6 +78,13 @@ def default_folder(options: Options, defaults: Options, inputs: str) -> Path:
     return folder
 
 
+def namesakes(options: Options, defaults: Options) -> list[Path]:
+    """The runs that the same command has made without --out, whatever its files were like then."""
+    name = default_folder(options, defaults, "").name.rpartition("-")[0]
+    found = [path.parent for path in sorted(Path("runs").glob(f"{name}-*/{checkpoints.FILE}"))]
+    return [run for run in found if run == default_folder(options, defaults, checkpoints.load(run)["inputs"])]
+
+
 def can_end_at(checkpoint: Checkpoint, steps: int) -> bool:
     return steps >= checkpoint["step"] and steps > checkpoint["stage_one"]
 
@@ -83,7 +95,7 @@ def claim(folder: Path, options: Options, inputs: str) -> Iterator[Checkpoint | 
 
     `inputs` is a digest of the files that the run learns from.
     """
-    for name in (AUTOENCODER, held_out.FILE, OPTIONS, PICTURE, LOSS_PLOT):
+    for name in (AUTOENCODER, held_out.FILE, OPTIONS_FILE, PICTURE, LOSS_PLOT):
         if (folder / name).exists() and not (folder / checkpoints.FILE).exists() and not started_here(folder):
             raise UserError(f"{folder} is not a run, and its {name} would be overwritten. Choose another --out.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -96,14 +108,14 @@ def claim(folder: Path, options: Options, inputs: str) -> Iterator[Checkpoint | 
         if checkpoint:
             refuse_other_run(folder, checkpoint, options, inputs)
         storage.write(
-            folder / OPTIONS, json.dumps({"stochflow_format": checkpoints.FORMAT} | options, indent=2).encode()
+            folder / OPTIONS_FILE, json.dumps({"stochflow_format": checkpoints.FORMAT} | options, indent=2).encode()
         )
         yield checkpoint
 
 
 def started_here(folder: Path) -> bool:
     """Whether a folder holds a run, even one that was stopped before its first checkpoint."""
-    return (folder / OPTIONS).is_file() and b'"stochflow_format"' in (folder / OPTIONS).read_bytes()
+    return (folder / OPTIONS_FILE).is_file() and b'"stochflow_format"' in (folder / OPTIONS_FILE).read_bytes()
 
 
 def refuse_other_run(folder: Path, checkpoint: Checkpoint, options: Options, inputs: str) -> None:
@@ -112,7 +124,7 @@ def refuse_other_run(folder: Path, checkpoint: Checkpoint, options: Options, inp
     if found:
         raise UserError(f"{folder} was trained with {', '.join(found)}. Use those to resume, or another --out.")
     if checkpoint["inputs"] != inputs:
-        raise UserError(f"{folder} was trained on other data: the files have changed. Choose another --out.")
+        raise UserError(f"{folder} was trained on other data, or with another --vae file. Choose another --out.")
     if not can_end_at(checkpoint, options["steps"]):
         raise UserError(
             f"{folder} is at step {checkpoint['step']} of {stored['steps']}, and cannot end at --steps "

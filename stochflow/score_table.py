@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from stochflow.cli import printable
+
 Scores = dict[str, Any]  # by their JSON keys
 
 ROWS = {
@@ -26,9 +28,8 @@ def format_scores(scores: Scores) -> str:
     lines = [f"{'':14}{'generated':>10}{'doing nothing':>15}"]
     lines += [row(label, values, key) for key, (label, _) in ROWS.items() if key in values]
     for name, own in scores.get("classes", {}).items():
-        lines.append(
-            f"{row('class FID', own, 'fid') if 'fid' in own else 'too few for an FID':39}   {name}: {counts(own)}"
-        )
+        start = row("class FID", own, "fid") if "fid" in own else "too few for an FID"
+        lines.append(f"{start:39}   {printable(name)}: {counts(own)}")
     lines.append(f"{counts(scores)}. Compare FIDs at equal counts.")
     if scores.get("n_matched", math.inf) < scores["n_generated"]:
         lines.append(f"Matching is past its limit, and used a seeded sample of {scores['n_matched']} images.")

@@ -3,21 +3,27 @@
 from dataclasses import replace
 from pathlib import Path
 
-from stochflow import image_sets, transforms
+import torch
+from torch import Tensor
+
+from stochflow import image_sets, nodata, transforms
 from stochflow.cli import UserError, note
 from stochflow.data import Images
 from stochflow.listing import output_names
 from stochflow.normalisation import to_signed
 from stochflow.outputs import RECORD, read_record
+from stochflow.transforms import repeat_channels
 
 KINDS = ("generated", "target", "source", "truth")
+
+FEW_IMAGES = 100  # a side, for an FID
 
 Sets = dict[str, Images]  # by kind
 
 
 def signed(images: Images, like: Images) -> Images:
-    """The same images in [-1, 1], on the brightness scale of `like`."""
-    black_white = like.black_white
+    """The same images on the brightness scale of `like`, whose black and white become -1 and 1 in each band."""
+    black_white = repeat_channels(like.black_white, images.shape[0])
     return replace(images, read=lambda name: to_signed(images.read(name), black_white))
 
 
@@ -27,10 +33,12 @@ def describe(images: Images) -> str:
 
 
 def same_units(images: Images, target: Images) -> bool:
-    """The number type does not tell decibels from reflectances, or 12 bits from 16. The ranges of the values do."""
-    lows, highs = zip(images.black_white, target.black_white, strict=True)
-    overlap = (min(highs) - max(lows)) / (max(highs) - min(lows))
-    return transforms.depth(images.dtype) == transforms.depth(target.dtype) and overlap > 0.1
+    """Whether two sets have one depth, and ranges that overlap in most bands, as decibels and reflectances do not."""
+    (black, white), (low, high) = images.black_white, repeat_channels(target.black_white, images.shape[0])
+    overlap = (white.minimum(high) - black.maximum(low)) / (white.maximum(high) - black.minimum(low))
+    return transforms.depth(images.dtype) == transforms.depth(target.dtype) and bool(
+        (overlap > 0.1).float().mean() >= 0.5
+    )
 
 
 def on_one_scale(sets: Sets, one_call: bool) -> Sets:
@@ -63,20 +71,51 @@ def partners(generated: Images, others: Images, kind: str) -> Images:
     return others.take([index[name] for name in wanted])
 
 
-def read_sets(folders: dict[str, Path]) -> Sets:
-    sets = {kind: image_sets.read_folder(folder) for kind, folder in folders.items()}
+def with_shared_gaps(sets: Sets) -> Sets:
+    """The sets with the same no-data: image i of each lacks whatever image i of any of them lacks.
+
+    Inception must see something there, and would take gaps on one side alone for a difference between the sets.
+    """
+    gappy = [x for x in sets.values() if any(batch.pixels().isnan().any() for batch in x.batches())]
+
+    def shared(images: Images) -> Images:
+        place = {name: i for i, name in enumerate(images.names)}
+
+        def read(name: str) -> Tensor:
+            gaps = torch.cat([x.read(x.names[place[name] % len(x)]) for x in gappy])
+            return images.read(name).masked_fill(nodata.where_missing(gaps), torch.nan)
+
+        return replace(images, read=read)
+
+    return {kind: shared(images) for kind, images in sets.items()} if gappy else sets
+
+
+def note_weak_points(sets: Sets) -> None:
+    """Say what makes an FID between these sets hard to trust."""
+    if (count := min(len(sets["generated"]), len(sets["target"]))) < FEW_IMAGES:
+        note(f"Note: an FID from {count} images is mostly chance. It needs {FEW_IMAGES} or more a side.")
+    lossy = {kind: 2 * sum(map(x.is_lossy, x.names)) > len(x) for kind, x in sets.items()}
+    for kind in ("generated", "source"):
+        if lossy.get(kind, lossy["target"]) != lossy["target"]:
+            jpeg, lossless = (kind, "target") if lossy[kind] else ("target", kind)
+            note(f"Note: the {jpeg} images are JPEG and the {lossless} ones lossless. FID counts that difference too.")
+
+
+def read_sets(folders: dict[str, Path], codes: tuple[float, ...] | None = None) -> Sets:
+    """The folders' images on one scale, with those no-data `codes`. Sources and truths are in their outputs' order."""
+    home = folders["target"].parent  # what sample.py wrote there has the targets' units, however far off its values
+    one_call = (home / RECORD).exists() and all(folder.parent == home for folder in folders.values())
+    sets = {
+        kind: image_sets.read_folder(folder, codes or () if one_call else codes) for kind, folder in folders.items()
+    }
     for kind, images in sets.items():
         if len(images) < 2:
             raise UserError(f"{folders[kind]} has one image, and a distribution needs at least two.")
     sets |= {kind: partners(sets["generated"], sets[kind], kind) for kind in ("source", "truth") if kind in sets}
-    home = folders["target"].parent  # what sample.py wrote there has the targets' units, however far off its values
-    one_call = (home / RECORD).exists() and all(folder.parent == home for folder in folders.values())
-    target, scaled = sets["target"], on_one_scale(sets, one_call)
-    if target.dtype != "uint8" or target.shape[0] > 3:
-        black, white = target.black_white
-        note(
-            f"Note: values from {black:g} to {white:g} are scored as black to white. Inception sees 3 channels at most."
-        )
+    scaled = on_one_scale(sets, one_call)
+    if sets["target"].dtype != "uint8":
+        note("Note: each band is scored with the targets' 0.1 and 99.9 percentiles in it as black and white.")
+    note_weak_points(sets)
     return scaled
 
 

@@ -1,19 +1,42 @@
 """Before a run's first step: read its images, find its folder, and resume what is there or begin anew."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
-from stochflow import autoencoders, held_out, monitor, processes, runs, tasks
+from stochflow import (
+    autoencoders,
+    checkpoints,
+    held_out,
+    migrations,
+    monitor,
+    polarity,
+    privacy,
+    processes,
+    provenance,
+    runs,
+    tasks,
+)
 from stochflow.checkpoints import Checkpoint, Options
 from stochflow.cli import UserError, note
 from stochflow.config import Config
 from stochflow.data import Dataset, Split
 from stochflow.runs import Run
 from stochflow.storage import digest
+from stochflow.tasks.folder import missing_parts
+
+
+class Setup(NamedTuple):
+    """A run's options and what it learns from."""
+
+    config: Config
+    dataset: Dataset
+    vae_choice: autoencoders.Choice | None
+    inputs: str  # a digest of the training images, and of any autoencoder's file
 
 
 @contextmanager
@@ -22,20 +45,62 @@ def open_run(config: Config, method: str = "flow", signed: bool = False) -> Iter
 
     Images are standardised, unless the method or its autoencoder wants them `signed`: black at -1 and white at 1.
     """
+    setup = find_run(config, method)
+    config, dataset, vae_choice = setup.config, setup.dataset, setup.vae_choice
     processes.check_batch(config.batch, config.accumulate)
-    vae_choice = processes.on_first(autoencoders.find, config.vae)
-    if vae_choice and vae_choice.finished and config.vae_steps:
-        note("A run's autoencoder is used as it is, whatever --vae-steps says.")
-    dataset = tasks.load(config)
-    config = resolve_config(config, dataset["train"])
-    origins = [images.origin() for images in dataset["train"].values()]
-    if origins != processes.on_first(list, origins):
+    if setup.inputs != processes.on_first(str, setup.inputs):
         raise UserError("this machine's training images differ from the first machine's.")
-    inputs = digest(origins, vae_choice and (vae_choice.state, vae_choice.finished))
+    if vae_choice and vae_choice.finished and "vae_steps" in config.typed:
+        note("A run's autoencoder is used as it is, whatever --vae-steps says.")
     with ExitStack() as held:
-        folder, checkpoint = processes.on_first(held.enter_context, open_run_folder(config, method, dataset, inputs))
+        folder, checkpoint = processes.on_first(held.enter_context, open_run_folder(setup, method))
         signed = signed or bool(vae_choice and vae_choice.published)
         yield Run(folder, config, method, dataset, checkpoint, vae_choice, signed)
+
+
+def find_run(config: Config, method: str) -> Setup:
+    """The run that --out names; without it, the one that the same command made of these files, or else a new one."""
+    if config.out:
+        return read_inputs(processes.on_first(resumed, config, Path(config.out), method))
+    new = read_inputs(config)
+    options = stored_options(new.config, method)
+    defaults = stored_options(
+        tasks.configure({"data": config.data, "root": config.root, "paired": config.paired}), "flow"
+    )
+    for folder in processes.on_first(runs.namesakes, options, defaults):
+        earlier = processes.on_first(resumed, config, folder, method)
+        setup = (
+            new._replace(config=earlier) if earlier == replace(new.config, out=earlier.out) else read_inputs(earlier)
+        )
+        if setup.inputs == processes.on_first(checkpoints.load, folder)["inputs"]:
+            return setup
+    folder = processes.on_first(runs.default_folder, options, defaults, new.inputs)
+    return new._replace(config=replace(new.config, out=str(folder)))
+
+
+def resumed(config: Config, folder: Path, method: str) -> Config:
+    """The options for that folder. If it holds a run of this method, all that were not typed are the run's own."""
+    config = replace(config, out=str(folder))
+    stored = checkpoints.load(folder)["options"] if (folder / checkpoints.FILE).exists() else {}
+    if stored.get("method") != method:
+        return config
+    typed = config.typed | {"out", "typed"} | ({"epochs"} if "steps" in config.typed else set())
+    stored |= {"vae": str(folder / runs.AUTOENCODER)} if stored["vae"] == "file" else {}
+    return stored_config(folder, stored | {name: getattr(config, name) for name in typed})
+
+
+def stored_config(run: Path, options: Mapping[str, Any]) -> Config:
+    """The Config of a run's stored options, with which its data load as they did in training."""
+    config = Config(**{name: value for name, value in options.items() if name != "method"})
+    return config if options["carved"] is not None else replace(config, carved=migrations.recover_carved(run, config))
+
+
+def read_inputs(config: Config) -> Setup:
+    """Find the autoencoder and read the images that the options name."""
+    vae_choice, dataset = processes.on_first(autoencoders.find, config.vae), tasks.load(config)
+    origins = [images.origin() for images in dataset["train"].values()]
+    inputs = digest(origins, vae_choice and (vae_choice.state, vae_choice.finished))
+    return Setup(resolve_config(config, dataset["train"]), dataset, vae_choice, inputs)
 
 
 def resolve_config(config: Config, train: Split) -> Config:
@@ -49,6 +114,10 @@ def resolve_config(config: Config, train: Split) -> Config:
             raise UserError(
                 f"the group {min(map(str, lonely))} has targets but no training source. Add some, or merge it."
             )
+    if config.data not in tasks.TASKS:
+        if config.invert is None and config.coupling != "paired":  # true pairs teach the inversion themselves
+            polarity.refuse_opposite(train)
+        config = replace(config, carved=tuple(sorted({*config.carved, *missing_parts(Path(config.data))})))
     steps = config.epochs * config.steps_per_epoch(len(targets)) if config.epochs else config.steps
     return replace(config, size=targets.shape[-1], steps=steps)
 
@@ -56,21 +125,27 @@ def resolve_config(config: Config, train: Split) -> Config:
 def stored_options(config: Config, method: str) -> Options:
     """The options as a checkpoint keeps them. An autoencoder's file counts by its contents, not by its path."""
     options = asdict(config) | {"method": method} | ({} if config.vae in autoencoders.NAMES else {"vae": "file"})
+    del options["typed"]
     options |= {"root": config.root and str(Path(config.root).resolve())}
     return options | ({} if config.data in tasks.TASKS else {"data": str(Path(config.data).resolve())})
 
 
 @contextmanager
-def open_run_folder(config: Config, method: str, dataset: Dataset, inputs: str) -> Iterator[tuple[Path, Checkpoint]]:
+def open_run_folder(setup: Setup, method: str) -> Iterator[tuple[Path, Checkpoint]]:
     """Hold the run's folder, save the held-out images in it, and give it with the checkpoint to go on from."""
-    options = stored_options(config, method)
-    defaults = asdict(tasks.configure({"data": config.data})) | {"method": "flow"}
-    folder = Path(config.out) if config.out else runs.default_folder(options, defaults, inputs)
-    with runs.claim(folder, options, inputs) as saved:
+    config, dataset, _, inputs = setup
+    folder, options = Path(str(config.out)), stored_options(config, method)
+    files = {path for split in dataset.values() for images in split.values() for path in images.paths()}
+    with privacy.as_private_as(files, folder) as closed, runs.claim(folder, options, inputs) as saved:
+        privacy.restrict([folder / held_out.FILE, folder / runs.PICTURE], closed)
         checkpoint = saved or new_checkpoint(config, options, dataset["train"], inputs)
+        recovered = checkpoint["options"]["carved"] is None
         checkpoint["options"] = options
         checkpoint["domains"] = {side: asdict(x.domain(dataset["test"][side])) for side, x in dataset["train"].items()}
-        monitor.announce(config, method, folder, checkpoint["stage_one"])
+        if recovered:  # from the held-out file, which is about to be replaced
+            checkpoints.save(folder, checkpoint)
+        monitor.announce(config, method, folder, checkpoint)
+        checkpoint["code"] = provenance.with_current(checkpoint["code"])
         held_out.save(folder, dataset)
         yield folder, checkpoint
 
@@ -81,6 +156,7 @@ def new_checkpoint(config: Config, options: Options, train: Split, inputs: str) 
         "options": options,
         "inputs": inputs,
         "domains": {},
+        "code": [],
         "classes": sorted(train["target"].class_counts()) if config.classes else [],
         "stage_one": int(config.two_stage * config.steps),
         "step": 0,

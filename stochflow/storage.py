@@ -20,10 +20,12 @@ from stochflow.cli import UserError, note
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, private: bool = False) -> Iterator[BinaryIO]:
     """Write beside the file, then swap. A kill or a full disk leaves the old file as it was."""
     partial = path.with_name(path.name + ".partial")
     try:
+        partial.unlink(missing_ok=True)
+        partial.touch(0o600 if private else 0o666)
         with partial.open("wb") as file:
             yield file
             file.flush()
@@ -79,8 +81,9 @@ def seed_from(*parts: object) -> int:
 
 
 def cache_folder(kind: str) -> Path:
+    """The cache's folder for one kind of result. It is made from the user's images, and so is theirs alone to read."""
     folder = Path(os.environ.get("STOCHFLOW_CACHE") or "~/.cache/stochflow").expanduser() / kind
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(0o700, parents=True, exist_ok=True)
     return folder
 
 
@@ -115,7 +118,7 @@ def cached_array(kind: str, key: str, shape: tuple[int, ...], batches: Iterable[
                 raise UserError(
                     f"{path.parent} lacks {size / 1e9:.1f} GB of room. Set STOCHFLOW_CACHE to another disk."
                 )
-            with replacing(path) as file:
+            with replacing(path, private=True) as file:
                 for batch in batches:
                     file.write(batch.cpu().contiguous().numpy().data)
     with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors, and says so

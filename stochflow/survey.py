@@ -11,10 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
-from stochflow import data, storage, transforms
+from stochflow import data, nodata, storage, transforms
 from stochflow.cli import UserError
 from stochflow.data import Recipe
 from stochflow.listing import find_images
@@ -58,9 +59,9 @@ class Facts(NamedTuple):
     width: int
     dtype: str
     gray: bool
-    gaps: bool  # it has no-data pixels
-    empty: bool  # and its central square has nothing else
+    empty: bool  # its central square has nothing but no-data
     digest: str
+    extremes: list[list[float]]  # see nodata.extremes; none for 8-bit images, in which any value is a measurement
 
 
 def read_entry(entry: Entry, recipe: Recipe) -> Loaded:
@@ -70,6 +71,8 @@ def read_entry(entry: Entry, recipe: Recipe) -> Loaded:
         image = transforms.without_blank(image, recipe.blank)
     if recipe.bands:
         image = image[transforms.require_bands(recipe.bands, len(image), entry.files[0])]
+    if recipe.nodata:
+        image = nodata.mark(image, recipe.nodata, dtype.kind == "f")
     if recipe.span:
         image = image.clamp(*recipe.span)
     return (image / recipe.softening).asinh() if recipe.softening else image, dtype
@@ -78,15 +81,17 @@ def read_entry(entry: Entry, recipe: Recipe) -> Loaded:
 def examine(job: tuple[Entry, Recipe]) -> Facts | str:
     """The facts of one entry under a recipe, or what is wrong with its file."""
     try:
-        image, dtype = read_entry(*job)
+        return facts_of(*read_entry(*job))
     except UserError as error:
         return str(error)
+
+
+def facts_of(image: Tensor, dtype: np.dtype) -> Facts:
     gray = is_gray(image)  # then it is the same picture whether saved with one channel or three
     content = storage.digest((image[:1] if gray else image).nan_to_num(math.inf))
-    (channels, height, width), missing = image.shape, image.isnan()
-    return Facts(
-        channels, height, width, dtype.name, gray, bool(missing.any()), bool(centre_square(missing).all()), content
-    )
+    (channels, height, width), empty = image.shape, bool(centre_square(image).isnan().all())
+    extremes = [] if dtype == "uint8" else nodata.extremes(image[:1] if gray else image)
+    return Facts(channels, height, width, dtype.name, gray, empty, content, extremes)
 
 
 def refuse(problems: Sequence[str]) -> None:
@@ -145,3 +150,22 @@ def require_alike(found: Sequence[tuple[Entry, Facts]], channels: int, dtype: st
         elif f.channels != channels and not (f.gray and channels in (1, 3)):
             problems.append(f"{entry.files[0]}: it has {f.channels} channels but {others} has {channels}")
     refuse([f"{problem}; save them alike" for problem in problems])
+
+
+def require_tagged(
+    found: Sequence[tuple[Entry, Facts]], recipe: Recipe, channels: int, seen: Tensor | None = None
+) -> None:
+    """Refuse a set in which a code seems to stand for no-data, unless the recipe says that none does."""
+    if recipe.nodata != () and not recipe.span and found[0][1].extremes:
+        extremes = [[row for row in f.extremes for _ in range(channels if f.gray else 1)] for _, f in found]
+        nodata.refuse_untagged(extremes, [entry.files[0] for entry, _ in found], seen)
+
+
+def require_aligned(name: object, shape: Sequence[int], other_name: object, other: Sequence[int]) -> None:
+    """Refuse two images of one scene unless they have the same proportions, give or take a pixel."""
+    (height, width), (other_height, other_width) = shape, other
+    if abs(height * other_width - width * other_height) >= max(*shape, *other):
+        raise UserError(
+            f"{name} is {width} x {height} px and {other_name} is {other_width} x {other_height}, so they cannot show "
+            "the same scene. Crop them alike."
+        )

@@ -11,6 +11,8 @@ from torch import Tensor
 from stochflow.cli import UserError
 from stochflow.formats import decode
 
+MOST_PANELS = 5
+
 Loaded = tuple[Tensor, np.dtype]  # an image as float32, and its file's number type
 
 
@@ -66,7 +68,9 @@ def resize(image: Tensor, size: int | tuple[int, ...]) -> Tensor:
 
 def rounded(pixels: Tensor, dtype: str) -> Tensor:
     """The values that a file of that number type would hold."""
-    return pixels if depth(dtype) == "float" else pixels.round()
+    if depth(dtype) == "float":
+        return pixels if dtype != "float16" else pixels.clamp(-65504, 65504)
+    return pixels.round().clamp(np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def is_gray(image: Tensor) -> bool:
@@ -83,11 +87,21 @@ def repeat_channels(x: Tensor, channels: int) -> Tensor:
     return x[:, torch.arange(channels, device=x.device) % x.shape[1]]
 
 
+def rgb_panels(x: Tensor) -> Tensor:
+    """(B, C, H, W) as (B, panels, 3, H, W): three bands to a panel, so that what knows only RGB sees every band.
+
+    Past MOST_PANELS, neighbouring bands are averaged. A last panel of one band is gray.
+    """
+    if x.shape[1] > 3 * MOST_PANELS:
+        x = torch.stack([bands.mean(dim=1) for bands in x.tensor_split(3 * MOST_PANELS, dim=1)], dim=1)
+    return torch.stack([repeat_channels(bands, 3) for bands in x.split(3, dim=1)], dim=1)
+
+
 def to_array(image: Tensor, dtype: str) -> np.ndarray:
     """(C, H, W) to (H, W, C) in a file's number type. Integers cannot hold NaN, so theirs is masked."""
     array = image.permute(1, 2, 0).numpy()
     if np.dtype(dtype).kind == "f":
-        return array.astype(dtype)
+        return rounded(image, dtype).permute(1, 2, 0).numpy().astype(dtype)
     limits = np.iinfo(dtype)
     whole = np.nan_to_num(array.astype(np.float64)).round().clip(limits.min, limits.max).astype(dtype)
     return np.ma.array(whole, mask=np.isnan(array))

@@ -12,7 +12,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from stochflow import (
     metrics,
     train,
-    transforms,
     vae,
 )
 from stochflow.latents import Latents
@@ -20,6 +19,7 @@ from stochflow.pretrained import fine_tuning, lpips, weights
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "image-cases"
+FILE_CASES = ROOT / "tests" / "file-cases"
 ORACLES = json.loads((ROOT / "tests" / "oracles.json").read_text())
 TINY = ["--width", "8", "--vae-width", "4", "--vae-steps", "4", "--batch", "4", "--steps", "6"]
 
@@ -59,6 +59,18 @@ def make_pairs(root, train=24, test=6, side=8):
     return root
 
 
+def make_floats(root, source, target, train=24, test=4):
+    """A folder of .npy files. source(rng) draws an image (H, W, C), and target(rng, it) one for the other side."""
+    rng = np.random.default_rng(0)
+    for split, count in [("train", train), ("test", test)]:
+        for i in range(count):
+            a = source(rng)
+            for side, image in [("A", a), ("B", target(rng, a.copy()))]:
+                (root / f"{split}{side}").mkdir(parents=True, exist_ok=True)
+                np.save(root / f"{split}{side}/{i}.npy", image.astype(np.float32))
+    return root
+
+
 def fit(*arguments):
     return train.main([*TINY, *map(str, arguments)])
 
@@ -94,7 +106,7 @@ def quick_features(monkeypatch):
     """A 2 x 2 thumbnail in place of Inception, and no LPIPS. test_networks.py checks both; the slow tests run them."""
 
     def thumbnail(images):
-        return torch.nn.functional.adaptive_avg_pool2d(transforms.repeat_channels(images.pixels(), 3), 2).flatten(1)
+        return torch.nn.functional.adaptive_avg_pool2d(metrics.as_rgb(images.pixels()), 2).view(len(images), -1).cpu()
 
     monkeypatch.setattr(metrics, "feature_extractor", lambda _: thumbnail)
     monkeypatch.setattr(metrics, "lpips_function", lambda: None)

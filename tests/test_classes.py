@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import sys
 from collections import Counter
 
 import numpy as np
@@ -7,7 +9,19 @@ import pytest
 import torch
 from conftest import fit, save_png, scores
 
-from stochflow import checkpoints, class_labels, data, interpolants, latents, read_image, sample, tasks, train
+from stochflow import (
+    checkpoints,
+    class_labels,
+    data,
+    interpolants,
+    latents,
+    metrics,
+    read_image,
+    sample,
+    start,
+    tasks,
+    train,
+)
 from stochflow.cli import UserError
 
 
@@ -91,11 +105,11 @@ def test_the_grouped_coupling_reads_its_groups_from_the_subfolders(tmp_path):
         save_png(path, read_image(path) // 20)
     run = fit("--data", root, "--classes", "--coupling", "grouped", "--vae", "none")
     checkpoint = checkpoints.load(run)
-    config, flow = tasks.stored_config(checkpoint["options"]), sample.load(run)
+    config, flow = start.stored_config(run, checkpoint["options"]), sample.load(run)
     drawn = list(
         train.epoch_batches(*latents.encode_split(flow.codec, tasks.load(config)["train"], flow.classes), config, 4, 0)
     )
-    x0, x1, _ = (torch.cat(parts) for parts in zip(*drawn, strict=True))
+    x0, x1, *_ = (torch.cat(parts) for parts in zip(*drawn, strict=True))
     assert torch.equal(x0.mean((1, 2, 3)) > 0, x1.mean((1, 2, 3)) < 0)
     shutil.rmtree(root / "trainA/plate1")
     with pytest.raises(UserError, match="plate1 has targets but no training source"):
@@ -121,3 +135,13 @@ def test_mistakes_with_classes_are_named(tmp_path, folder, run):
     (root / "testB/Red").rename(root / "testB/pink")
     with pytest.raises(UserError, match="without training images: pink"):
         load(root)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_class_with_a_latin_1_name_is_trained_sampled_and_scored(tmp_path, quick_features, capsys):
+    root, name = make_classes(tmp_path / "data"), os.fsdecode(b"trait\xe9")
+    for split in ("trainB", "testB"):
+        (root / split / "red").rename(root / split / name)
+    sample.main([str(fit("--data", root, "--classes")), "--out", "out", "--steps", "1", "--class", name])
+    metrics.main(["out"])
+    assert r"trait\xe9: 12 generated" in capsys.readouterr().out

@@ -164,7 +164,7 @@ def test_the_summary_of_a_large_set_is_bounded_and_keeps_its_extremes(monkeypatc
     assert summary.numel() < 6100
     scale = normalisation.fit_scale(summary)
     assert scale.mean.flatten().tolist() == pytest.approx([29.5, 29.5], abs=0.3)
-    assert (scale.low[0], scale.high[0], scale.high[1]) == (-500, 900, 70)
+    assert (summary[0].min(), summary[0].max(), summary[1].nan_to_num().max()) == (-500, 900, 70)
 
 
 def test_a_second_load_reads_few_files_until_one_changes(tmp_path, monkeypatch):

@@ -9,11 +9,12 @@ import seeded
 import tifffile
 import torch
 from conftest import ORACLES, TINY, fit, make_folder, make_pairs, save_png
+from PIL import Image
 from stochflow.experiments import floweo as ablations
 from stochflow.floweo import accuracy, adapt, answers, predictor, scene
 from stochflow.sample import Flow, Sampler
 
-from stochflow import checkpoints, data, latents, read_image, sample, tasks, train
+from stochflow import checkpoints, data, latents, read_image, sample, start, tasks, train
 from stochflow.cli import UserError
 from stochflow.normalisation import Scale
 from stochflow.tasks import galaxies, pairs, rivers
@@ -61,10 +62,10 @@ def test_both_images_of_a_pair_get_one_crop_and_one_flip(vae, tmp_path):
     root = make_pairs(tmp_path / "data", side=16)
     run = fit("--data", root, "--coupling", "paired", "--vae", vae, "--vae-steps", 0, "--crop", 0.5, "--flips")
     checkpoint = checkpoints.load(run)
-    config, codec = tasks.stored_config(checkpoint["options"]), sample.load(run).codec
+    config, codec = start.stored_config(run, checkpoint["options"]), sample.load(run).codec
     split = load(root)["train"]
     sides = latents.encode_split(codec, split, [], flips=True)
-    for x0, x1, _ in (batch for number in range(3) for batch in train.epoch_batches(*sides, config, 4, number)):
+    for x0, x1, *_ in (batch for number in range(3) for batch in train.epoch_batches(*sides, config, 4, number)):
         assert x0.shape[-1] == (8 if vae == "none" else 2)
         torch.testing.assert_close(x0, -x1, atol=0.05, rtol=0.02)
     mirrored = latents.encode(codec, split["source"].first(1).pixels().flip(-1), "source")
@@ -140,16 +141,16 @@ def test_downstream_scores_match_scikit_learn():
 )
 def test_mask_values_become_classes_or_are_ignored(values, ignored, numbers):
     images = data.Images(
-        None, ["a"], (1, 2, 2), "uint8", masks={"a": lambda: torch.tensor(values).float().view(1, 2, 2)}
+        lambda _: torch.zeros(1, 2, 2),
+        ["a"],
+        (1, 2, 2),
+        "uint8",
+        masks={"a": lambda: torch.tensor(values).float().view(1, 2, 2)},
     )
     assert answers.find_legend(images, None, ignored).answers(images).flatten().tolist() == numbers
 
 
 def test_the_users_own_exported_model_sees_the_targets_units(tmp_path, capsys):
-    class Threshold(torch.nn.Module):
-        def forward(self, x):
-            return x - 127
-
     run = fit("--data", make_pairs(tmp_path / "data"), "--coupling", "paired", "--steps", 1)
     torch.export.save(torch.export.export(Threshold(), (torch.zeros(1, 1, 8, 8),)), "own.pt2")
     result = adapted(capsys, run, "--model", "own.pt2", "--steps", 1)
@@ -216,13 +217,66 @@ def test_a_colour_has_one_code_whatever_else_its_file_holds(tmp_path):
     assert answers.spelled(both[1]) == "#0000ff"
 
 
-def test_no_held_out_scene_reaches_the_segmenter_or_was_seen_by_the_flow(tmp_path, monkeypatch):
+def test_an_unpaired_run_is_scored_on_the_same_unseen_scenes_or_refused(tmp_path, monkeypatch):
     root, taught = make_pairs(tmp_path / "data", train=40, test=0), []
     run = fit("--data", root, "--vae", "none", "--steps", 1)
-    options = checkpoints.load(run)["options"]
     monkeypatch.setattr(predictor, "trained", lambda train, *_: taught.extend(train.names))
-    test = adapt.prepare(run, options, "test")
-    assert len(taught) > 25 and not {n[1:-4] for n in taught} & {n[1:-4] for n in test.source.names}
+    with pytest.raises(UserError, match="--paired"):
+        adapt.prepare(run, checkpoints.load(run)["options"], "test")
     make_pairs(root, train=60, test=0)
     with pytest.raises(UserError, match="has changed"):
-        adapt.prepare(run, options, "test")
+        adapt.prepare(run, checkpoints.load(run)["options"], "test")
+
+    run = fit("--data", make_pairs(tmp_path / "given"), "--vae", "none", "--steps", 1)
+    (tmp_path / "given/testB/X0.tif").unlink()
+    test = adapt.prepare(fit("--data", "given", "--out", run), checkpoints.load(run)["options"], "test")
+    assert len(test.source) == 5 and torch.equal(255 - test.source.pixels(), test.target.pixels())
+
+
+class Threshold(torch.nn.Module):
+    def forward(self, x):
+        return x - 127
+
+
+@pytest.mark.parametrize("kind", ["rgb", "palette", "palette.tif"])
+def test_a_perfect_model_scores_100_with_masks_in_colour(kind, tmp_path, capsys):
+    for path in make_pairs(tmp_path / "data").glob("*Masks/*"):
+        mask = Image.fromarray(read_image(path)[..., 0] // 255)
+        mask.putpalette([0, 0, 0, 128, 0, 0] if kind == "rgb" else [255, 255, 255, 128, 0, 0])
+        path.unlink()
+        mask.convert("RGB" if kind == "rgb" else "P").save(path.with_suffix(".tif" if "tif" in kind else ".png"))
+    run = fit("--data", "data", "--coupling", "paired", "--steps", 1)
+    torch.export.save(torch.export.export(Threshold(), (torch.zeros(1, 1, 8, 8),)), "own.pt2")
+    assert adapted(capsys, run, "--model", "own.pt2", "--steps", 1)["upper_bound"]["miou"] == 100
+
+
+def test_palettes_that_disagree_are_refused(tmp_path):
+    for name, colours in [("a.png", [0, 0, 0, 9, 0, 0]), ("b.png", [9, 0, 0, 0, 0, 0])]:
+        mask = Image.fromarray(np.uint8([[0, 1]]))
+        mask.putpalette(colours)
+        mask.save(name)
+    palette = {}
+    assert pairs.read_mask(tmp_path / "a.png", palette).flatten().tolist() == [0, 1]
+    with pytest.raises(UserError, match=r"b\.png: index 0 has another colour"):
+        pairs.read_mask(tmp_path / "b.png", palette)
+
+
+def test_no_data_is_ignored_alike_in_all_three_scores(tmp_path, capsys):
+    for path in make_pairs(tmp_path / "data").glob("t*B/*"):
+        image = read_image(path).astype(np.float32)
+        image[:4] = np.nan
+        tifffile.imwrite(path, image[..., 0])
+    run = fit("--data", "data", "--coupling", "paired", "--steps", 1)
+    torch.export.save(torch.export.export(Threshold(), (torch.zeros(1, 1, 8, 8),)), "own.pt2")
+    assert adapted(capsys, run, "--model", "own.pt2", "--steps", 1)["upper_bound"]["miou"] == 100
+
+
+def test_partners_and_masks_of_other_proportions_are_refused(tmp_path):
+    root = make_pairs(tmp_path / "data", side=16)
+    save_png(root / "trainB/X1.tif", np.full((32, 32), 9, np.uint8))  # the same ground at another resolution
+    save_png(root / "testMasks/x0.png", np.zeros((16, 48), np.uint8))
+    with pytest.raises(UserError, match="its mask is 48 x 16"):
+        load(root)["test"]["source"].masks["x0.png"]()
+    save_png(root / "trainB/X1.tif", np.full((16, 48), 9, np.uint8))
+    with pytest.raises(UserError, match=r"x1\.png is 16 x 16 px and .*X1\.tif is 48 x 16"):
+        load(root)

@@ -58,7 +58,7 @@ def test_each_paper_size_model_takes_a_step(name):
         x = Autoencoder().encode(torch.randn(1, 3, side, side)).repeat(2, 1, 1, 1).to(devices.pick())
     model = devices.place(unet.UNet(**unet.architecture(3, x.shape[-1], config.width), classes=26 * config.classes))
     optimiser = torch.optim.AdamW(model.parameters())
-    batch, losses = (x, -x, torch.ones(2, dtype=torch.long, device=x.device)), []
+    batch, losses = (x, -x, torch.ones(2, dtype=torch.long, device=x.device), torch.ones_like(x)), []
     for _ in range(2):
         torch.manual_seed(0)  # the same times and noise
         losses.append(train.training_step(model, optimiser, batch, config, step=1000, in_stage_one=False))
@@ -105,6 +105,11 @@ def test_bbbc_names_what_differs_from_its_description(tmp_path):
     miniatures.bbbc(tmp_path / "a", states=(0, 2))
     with pytest.raises(UserError, match="STATE is '2'"):
         load("bbbc", "a")
+    miniatures.bbbc(tmp_path / "c")
+    (table,) = tmp_path.glob("c/**/*.csv")
+    table.write_text(table.read_text().replace("taxol", "", 1))
+    with pytest.raises(UserError, match="CPD_NAME is empty"):
+        load("bbbc", "c")
     miniatures.bbbc(tmp_path / "b")
     for path in tmp_path.glob("b/**/*.npy"):
         np.save(path, np.load(path) / 255)

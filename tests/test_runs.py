@@ -3,18 +3,21 @@
 import errno
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 import torch
-from conftest import ROOT, TINY, contents, fit, stop_after
+from conftest import ROOT, TINY, contents, fit, make_folder, save_png, stop_after
 from filelock import FileLock
 
-from stochflow import checkpoints, interpolants, runs, sample, storage
+import stochflow
+from stochflow import checkpoints, interpolants, provenance, runs, sample, storage, tasks, train
 from stochflow.cli import UserError
 
 
@@ -156,3 +159,80 @@ def test_twenty_kills_at_random_moments_lose_nothing(folder, tmp_path):
     subprocess.run([*command, "--out", "broken"], env=environment, check=True, capture_output=True)
     assert state(tmp_path / "broken") == state(tmp_path / "whole")
     assert samples(tmp_path / "broken", tmp_path / "a") == samples(tmp_path / "whole", tmp_path / "b")
+
+
+@pytest.mark.parametrize("out", [[], ["--out", "run"]])
+def test_a_run_keeps_its_split_when_test_and_validation_folders_are_added(out, tmp_path):
+    root = make_folder(tmp_path / "data", train=20, test=0)
+    run = fit("--data", root, *out)
+    for part in ("testA", "valB"):
+        save_png(root / part / "new.png", np.full((8, 8, 3), 7, np.uint8))
+    assert fit("--data", root, *out, "--steps", 8) == run
+    assert state(run) == state(fit("--data", make_folder(tmp_path / "same", train=20, test=0), "--steps", 8))
+    assert list(samples(run, tmp_path / "out")) == ["new.png"]
+
+
+def test_options_that_were_not_typed_come_from_the_run(folder, monkeypatch):
+    named, unnamed = fit("--data", folder, "--out", "run", "--seed", 3, "--size", 4), fit("--data", folder)
+    monkeypatch.setitem(tasks.folder.PRESET, "source_noise", 0.5)  # as a later release might
+    train.main(["--out", "run", "--steps", "8"])
+    assert fit("--data", folder, "--steps", 8) == unnamed
+    for run, seed in [(named, 3), (unnamed, 0)]:
+        checkpoint = checkpoints.load(run)
+        assert (checkpoint["step"], checkpoint["options"]["seed"]) == (8, seed)
+        assert checkpoint["options"]["source_noise"] < 0.5
+
+
+def test_a_run_from_before_an_option_existed_resumes(folder):
+    run = fit("--data", folder, "--out", "run")
+    checkpoint = checkpoints.load(run)
+    del checkpoint["options"]["max_train"]
+    checkpoints.save(run, checkpoint)
+    assert checkpoints.load(fit("--data", folder, "--out", "run", "--steps", 7))["step"] == 7
+
+
+def test_a_finished_run_says_so_and_names_the_code_that_has_changed(folder, tmp_path, monkeypatch, capsys):
+    run = fit("--data", folder)
+    assert not re.search("Nothing was trained|other code", "".join(capsys.readouterr()))
+    fork = tmp_path / "fork"
+    fork.mkdir()
+    for path in ROOT.glob("*.py"):
+        (fork / path.name).write_text(path.read_text("utf-8").replace("return 1 - t,", "return 1 - t**2,"), "utf-8")
+    monkeypatch.setattr(provenance, "HOME", fork)
+    fit("--data", folder)
+    said = capsys.readouterr()
+    assert "Nothing was trained" in said.out and "with a different interpolants.py." in said.err
+    samples(run, tmp_path / "out")
+    assert f"version {stochflow.__version__}" in capsys.readouterr().err
+
+
+def test_sampling_a_stopped_run_says_how_far_it_got(folder, tmp_path, capsys):
+    stop_after(2, fit, "--data", folder, "--vae", "none", "--out", "run")
+    samples("run", tmp_path / "out")
+    assert "has reached step 2 of 6" in capsys.readouterr().err
+    stop_after(1, fit, "--data", folder, "--vae", "train", "--out", "early")
+    with pytest.raises(UserError, match="stopped before its first"):
+        samples("early", tmp_path / "out")
+
+
+def test_a_task_is_not_confused_with_a_folder_of_its_name(tmp_path):
+    make_folder(tmp_path / "galaxies")
+    with pytest.raises(UserError, match=r"\./galaxies"):
+        fit("--data", "galaxies")
+    assert checkpoints.load(fit("--data", "./galaxies"))["options"]["size"] == 8
+
+
+@pytest.mark.parametrize("closed", [None, "data", "data/trainB/3.png"])
+def test_what_holds_the_images_is_no_more_readable_than_they_were(closed, folder, tmp_path):
+    usual = os.umask(0o022)
+    try:
+        for path in [folder, *folder.rglob("*")]:
+            path.chmod(0o700 if closed and path == tmp_path / closed else 0o755)
+        fit("--data", folder, "--out", "run")
+        sample.main(["run", "--out", "out", "--steps", "1", "--animate"])
+        assert os.umask(0o022) == 0o022
+    finally:
+        os.umask(usual)
+    held = ["run/held_out.npz", "run/samples.png", "out/grid.png", "out/flow.gif", "out/source/0.png"]
+    assert {(tmp_path / name).stat().st_mode & 0o777 for name in held} == {0o600 if closed else 0o644}
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("cache/latents/*.f32")} == {0o600}

@@ -1,3 +1,4 @@
+import errno
 import json
 import shutil
 
@@ -89,8 +90,9 @@ def test_outputs_have_the_targets_units_depth_and_channels(source, target, vae, 
             tifffile.imwrite(f"data/train{side}/{i}.tif", image, photometric="minisblack")
     translate(fit("--data", "data", "--vae", vae))
     images = np.stack([read_image(path) for path in (tmp_path / "out/generated").iterdir()])
-    assert (images.shape, images.dtype) == ((2, 10, 10, target[0]), target[1])
-    assert (images.mean(), images.std()) == (pytest.approx(20_000, abs=400), pytest.approx(1000, rel=0.6))
+    assert images.shape == (2, 10, 10, target[0])
+    assert {tifffile.imread(path).dtype.name for path in (tmp_path / "out/generated").iterdir()} == {target[1]}
+    assert (np.nanmean(images), np.nanstd(images)) == (pytest.approx(20_000, abs=400), pytest.approx(1000, rel=0.6))
     previews = np.stack([read_image(path) for path in (tmp_path / "out/previews/generated").iterdir()])
     assert len(previews) == 2
     assert previews.std() > 15
@@ -146,3 +148,22 @@ def test_the_film_runs_from_the_sources_to_their_translations(folder):
         film.seek(frame)
         first = np.asarray(film.convert("RGB"))[::12, :96:12]
         assert np.abs(first.astype(int) - read_image(f"out/{kind}/0.png")).mean() < 5
+
+
+def test_own_inputs_need_no_cache(run, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("STOCHFLOW_CACHE", str(tmp_path / "file/cache"))  # which not even root can write in
+    translate(run, "--input", run.parent / "data/testA")
+    assert len(contents(tmp_path / "out/generated")) == 4
+
+
+def test_a_full_disk_is_named_and_leaves_the_earlier_outputs_alone(run, tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    translate(run)
+    before = contents(tmp_path / "out")
+    monkeypatch.setattr(Image.Image, "save", full)
+    with pytest.raises(UserError, match="cannot write in out: No space left"):
+        translate(run)
+    assert contents(tmp_path / "out") == before and not (tmp_path / "out/.unfinished").exists()

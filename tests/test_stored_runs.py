@@ -13,7 +13,7 @@ FLAGS = ["--size", "8", "--two-stage", "--width", "8", "--vae-width", "4", "--va
 FLAGS += ["--source-noise", "0.1"]
 
 
-@pytest.fixture(params=range(1, checkpoints.FORMAT + 1))
+@pytest.fixture(params=[1])
 def stored(request, tmp_path):
     """Holds data/, the run/ that `FLAGS` and 60 steps made of it, and that run's generated/ test images."""
     return shutil.copytree(STORED / f"format-{request.param}", tmp_path / "stored")

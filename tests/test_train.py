@@ -5,7 +5,7 @@ import pytest
 import torch
 from conftest import fit, numbered, save_png
 
-from stochflow import checkpoints, interpolants, latents, read_image, sample, tasks, train, vae
+from stochflow import checkpoints, interpolants, latents, read_image, sample, start, tasks, train, vae
 from stochflow.cli import UserError
 from stochflow.config import Config
 
@@ -70,7 +70,7 @@ def test_the_flow_learns_more_than_the_normalisation_gives(tmp_path):
 
 def test_latents_are_standardised(run):
     checkpoint = checkpoints.load(run)
-    dataset = tasks.load(tasks.stored_config(checkpoint["options"]))
+    dataset = tasks.load(start.stored_config(run, checkpoint["options"]))
     x = latents.encode_all(sample.load(run).codec, dataset["train"])[0]
     assert x.mean(dim=(0, 2, 3)).abs().max() < 1e-4
     assert x.std() == pytest.approx(1, abs=0.02)

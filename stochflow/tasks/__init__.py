@@ -5,13 +5,13 @@ The file's name is its --data. Any other --data is a folder.
 
 import importlib
 import pkgutil
-from collections.abc import Mapping
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from stochflow.cli import UserError, note
 from stochflow.config import VAE_STEPS, Config
 from stochflow.data import Dataset
+from stochflow.duplicates import mark_duplicates
 from stochflow.tasks import folder
 
 MODULES = {found.name: importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)}
@@ -20,6 +20,10 @@ TASKS = {name: module for name, module in MODULES.items() if hasattr(module, "PR
 
 def configure(flags: dict[str, Any]) -> Config:
     """The options of a run: the given flags, over the task's preset, over the defaults."""
+    flags = {"data": ""} | flags  # a run that is resumed knows its own
+    if flags["data"] in TASKS and not flags.get("root") and folder.holds_images(Path(flags["data"])):
+        name = flags["data"]
+        raise UserError(f"--data {name} is a built-in task, and a folder here too. For the folder, give ./{name}.")
     paired = flags.get("paired", False) or flags.get("coupling") == "paired"
     preset = dict(TASKS[flags["data"]].PRESET if flags["data"] in TASKS else folder.PAIRED if paired else folder.PRESET)
     if "steps" in flags:
@@ -30,15 +34,15 @@ def configure(flags: dict[str, Any]) -> Config:
     options["paired"] = paired or options.get("coupling") == "paired"
     options.setdefault("vae_steps", VAE_STEPS.get(options.get("vae", "train"), 0))
     options.setdefault("times", "early" if options.get("coupling") == "paired" else "uniform")
-    return Config(**options)
-
-
-def stored_config(options: Mapping[str, Any]) -> Config:
-    """The options of a checkpoint, to load its data again."""
-    return Config(**{name: value for name, value in options.items() if name != "method"})
+    return Config(**options, typed=frozenset(name for name in flags if name != "data" or flags[name]))
 
 
 def load(config: Config) -> Dataset:
+    """The images that --data names, checked and split."""
+    if not config.data:
+        raise UserError("give --data: a folder with trainA/ and trainB/, or a task. See --help.")
+    if config.split_by not in (None, "image") and config.data in TASKS and config.data != "yosemite":
+        raise UserError(f"--data {config.data} has its own splits. Leave out --split-by.")
     dataset: Dataset = TASKS.get(config.data, folder).load(config)
     for side in ("source", "target"):
         counts = ", ".join(f"{len(split[side])} {name}" for name, split in dataset.items())
@@ -58,19 +62,3 @@ def check_classes(dataset: Dataset, config: Config) -> None:
     for name in ("val", "test"):
         if unknown := set(dataset[name]["target"].labels.values()) - trained:
             raise UserError(f"the {name} split has a class without training images: {min(unknown)}.")
-
-
-def mark_duplicates(dataset: Dataset) -> None:
-    """Mark the held-out images that were also trained on, which would flatter every score."""
-    trained = {images.digests[name] for images in dataset["train"].values() for name in images.names}
-    for name in ("val", "test"):
-        split = dataset[name]
-        found = {side: [n for n in x.names if x.digests[n] in trained] for side, x in split.items()}
-        for side, x in split.items():
-            if found[side]:
-                note(
-                    f"{len(found[side])} of the {len(x)} {name} {side} images duplicate a training image "
-                    f"(such as {found[side][0]}), and will be left out of scores."
-                )
-            duplicates = sorted({*found["source"], *found["target"]}) if x.paired else found[side]
-            split[side] = replace(x, duplicates=tuple(duplicates))

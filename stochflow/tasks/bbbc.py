@@ -39,6 +39,8 @@ def load(config: Config) -> Dataset:
             raise UserError(f"{table}: SAMPLE_KEY is {key!r}, where one like Week1_22123_1_11_3.0 is expected.")
         if compound.lower() not in LEFT_OUT:
             side = published.code(state, STATES, "STATE", table)
+            if side == "target" and not compound:
+                raise UserError(f"{table}: {key} is treated, but its CPD_NAME is empty.")
             label = spellings.setdefault(compound.lower(), compound) if side == "target" else ""
             entry = file_entry(f"{key}.npy", root.joinpath(*f"{key}.npy".split("_", 2)), label, batch.lower())
             published.code(split, given, "SPLIT", table)[side].append(entry)

@@ -1,4 +1,4 @@
-"""Your own images: a folder with trainA/ (source) and trainB/ (target), and optionally testA/ and testB/.
+"""Your own images: a folder with trainA/ (source) and trainB/ (target), and optionally valA/, testA/ and their Bs.
 
 With --classes, the subfolders of trainB/ are classes. With --coupling grouped, the next subfolders on both sides
 are groups, as in trainA/plate1/ and trainB/dose5/plate1/. `pairs.py` finds partners and masks.
@@ -14,8 +14,8 @@ from stochflow.cli import UserError, note
 from stochflow.config import Config
 from stochflow.data import Dataset, Recipe
 from stochflow.listing import find_images
-from stochflow.survey import Entry, file_entry
-from stochflow.tasks import pairs, splits
+from stochflow.survey import Entry, Listing, file_entry
+from stochflow.tasks import pairs, split_rules, splits
 
 PRESET: dict[str, Any] = {}  # the defaults in config.py were chosen for this task
 PAIRED: dict[str, Any] = {  # chosen on the validation split of radar and optical pairs (docs/floweo.md)
@@ -23,6 +23,7 @@ PAIRED: dict[str, Any] = {  # chosen on the validation split of radar and optica
     "width": 24, "batch": 16, "weight_decay": 0.05, "steps": 4000, "solver": "euler", "solver_steps": 10, "kappa": 10.0,
 }  # fmt: skip
 SIDES = {"source": "A", "target": "B"}
+HELD_OUT = ("val", "test")
 LARGEST_DEFAULT_SIZE = 64  # what a CPU trains in well under an hour
 
 
@@ -36,14 +37,17 @@ def load(config: Config) -> Dataset:
 
 
 def load_folder(root: Path, config: Config) -> Dataset:
-    spellings: dict[str, str] = {}
-    given = {name: list_split(root, name, config, spellings) for name in ("train", "test")}
-    for side, letter in SIDES.items():
-        if side not in given["train"]:
-            raise UserError(f"{root} has no train{letter}/. Put the sources in trainA/ and the targets in trainB/.")
-    wanted = {"val": list(SIDES), "test": [side for side in SIDES if side not in given["test"]]}
-    listing = splits.hold_out(given["train"], dict(wanted), splits.by_name if config.paired else splits.alone)
-    listing["test"] |= given["test"]
+    given = list_folder(root, config)
+    unit, rule = split_rules.choose(given["train"], config)
+    carved = {
+        name: [side for side in SIDES if side not in given[name] or name + SIDES[side] in config.carved]
+        for name in HELD_OUT
+    }
+    if names := [name for name in HELD_OUT if carved[name]]:
+        note(f"Holding out {' and '.join(names)} images {rule}. --split-by changes that.")
+    listing = splits.hold_out(given["train"], dict(carved), unit)
+    for name in HELD_OUT:  # a folder that was added later replaces the images held out for it, which stay untrained
+        listing[name] |= given[name]
 
     shapes = {side: peek(entries) for side, entries in given["train"].items()}
     short_side = median_low([min(shape[1:]) for shape in shapes["source"] + shapes["target"]] or [0])
@@ -52,6 +56,26 @@ def load_folder(root: Path, config: Config) -> Dataset:
         note(f"Shrinking the images from about {short_side} px to {size} px. --size changes that.")
     bands = assign_bands(config.bands, {side: found[0][0] for side, found in shapes.items() if found})
     return splits.finish(listing, config, size, Recipe(bands.get("source")), Recipe(bands.get("target")), config.paired)
+
+
+def list_folder(root: Path, config: Config) -> Listing:
+    """The entries of each of the folder's own splits. A side that has no subfolder is absent."""
+    spellings: dict[str, str] = {}
+    given = {name: list_split(root, name, config, spellings) for name in ("train", *HELD_OUT)}
+    for side, letter in SIDES.items():
+        if side not in given["train"]:
+            raise UserError(f"{root} has no train{letter}/. Put the sources in trainA/ and the targets in trainB/.")
+    return given
+
+
+def holds_images(root: Path) -> bool:
+    """Whether a path is a folder in this layout."""
+    return root.is_dir() and subfolder(root, "trainA") is not None
+
+
+def missing_parts(root: Path) -> tuple[str, ...]:
+    """Those of valA, valB, testA and testB that a folder lacks, and so takes from its training images."""
+    return tuple(name + letter for name in HELD_OUT for letter in SIDES.values() if not subfolder(root, name + letter))
 
 
 def subfolder(root: Path, name: str) -> Path | None:

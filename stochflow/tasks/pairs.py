@@ -5,10 +5,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from stochflow import transforms
+from stochflow import formats, transforms
 from stochflow.cli import UserError, note
 from stochflow.listing import find_images
 from stochflow.survey import MOST_NAMED, Entry
@@ -50,14 +51,25 @@ def pair_up(sides: Sides, split: str) -> Sides:
 def with_masks(sides: Sides, folder: Path) -> Sides:
     """Note where each image's mask is. Nothing reads it until a segmenter asks."""
     masks = {str(PurePosixPath(name).with_suffix("")).casefold(): path for name, path in find_images(folder).items()}
+    palette: dict[int, tuple[int, ...]] = {}
     return {
-        side: [replace(e, mask=partial(read_mask, masks[stem(e)])) if stem(e) in masks else e for e in entries]
+        side: [replace(e, mask=partial(read_mask, masks[stem(e)], palette)) if stem(e) in masks else e for e in entries]
         for side, entries in sides.items()
     }
 
 
-def read_mask(path: Path) -> Tensor:
-    """(1, H, W), with NaN for no-data and negative values. A colour that is no gray becomes the number -0xRRGGBB."""
+def read_mask(path: Path, palette: dict[int, tuple[int, ...]] | None = None) -> Tensor:
+    """A mask's values or palette indices (1, H, W), with NaN for no-data and negative values.
+
+    A colour that is no gray becomes the number -0xRRGGBB. `palette` gathers the colour of each index over a folder.
+    """
+    if found := formats.read_palette(path):
+        indices, colours = found
+        for index, place in zip(*np.unique(np.ma.getdata(indices), return_index=True), strict=True):
+            shown = tuple(np.ma.getdata(colours).reshape(-1, colours.shape[2])[place].tolist())
+            if palette is not None and palette.setdefault(int(index), shown) != shown:
+                raise UserError(f"{path}: index {index} has another colour than in other masks. Save them all as RGB.")
+        return transforms.to_tensor(np.ma.asarray(indices))[0]
     image, dtype = transforms.load(path)
     if len(image) == 3 and dtype == "uint8":
         colour = (image * torch.tensor([65536, 256, 1])[:, None, None]).sum(dim=0, keepdim=True)

@@ -6,6 +6,7 @@ images.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 
 from stochflow import image_sets
 from stochflow.cli import UserError
@@ -21,10 +22,12 @@ Unit = Callable[[str, Entry], Hashable]  # (side, entry) -> what must not lie in
 
 
 def alone(side: str, entry: Entry) -> Hashable:
+    """The unit of unpaired images: each by itself."""
     return side, entry.name
 
 
 def by_name(_: str, entry: Entry) -> Hashable:
+    """The unit of pairs: an image and its partner."""
     return entry.name
 
 
@@ -40,6 +43,7 @@ def hold_out(sides: Sides, wanted: dict[str, Sequence[str]], unit: Unit = alone)
         for entry in entries:
             units[unit(side, entry)].append((side, entry))
     left = Counter((side, kind(entry)) for side, entries in sides.items() for entry in entries)
+    group_sizes = Counter(entry.group for entries in sides.values() for entry in entries)
     listing: Listing = {name: {side: [] for side in its_sides} for name, its_sides in wanted.items()}
     taken, order = set(), sorted(units, key=seed_from)
     for name, split in listing.items():
@@ -49,16 +53,22 @@ def hold_out(sides: Sides, wanted: dict[str, Sequence[str]], unit: Unit = alone)
             if not needed:
                 break
             members = Counter((side, kind(entry)) for side, entry in units[key])
-            last_of_its_kind = any(left[member] == count for member, count in members.items())
-            if key not in taken and not last_of_its_kind and needed & {side for side, _ in members}:
+            groups = Counter(entry.group for _, entry in units[key] if entry.group)
+            gone = {group for group, count in groups.items() if count == group_sizes[group]}  # needs no source
+            last_of_its_kind = any(left[member] == count and member[1] not in gone for member, count in members.items())
+            empties_a_side = {side for side, _ in left - members} != set(sides)
+            if key not in taken and not (last_of_its_kind or empties_a_side) and needed & {side for side, _ in members}:
                 taken.add(key)
                 left -= members
                 for side, entry in units[key]:
-                    if len(split.get(side, [])) < quota.get(side, 0):  # the unit's other images stay unused
+                    if side in split and len(split[side]) < HELD_OUT_MOST:  # any others stay unused
                         split[side].append(entry)
         for side, entries in split.items():
             if not entries:
-                raise UserError(f"too few {side} images ({len(sides[side])}) to hold some out for the {name} split.")
+                kept = "" if unit in (alone, by_name) else ", with those that belong together in one split"
+                raise UserError(
+                    f"too few {side} images ({len(sides[side])}) to hold some out for the {name} split{kept}."
+                )
             entries.sort(key=lambda entry: entry.name)
     return {"train": {s: [e for e in entries if unit(s, e) not in taken] for s, entries in sides.items()}} | listing
 
@@ -90,4 +100,5 @@ def finish(
         chosen = {entry.name for entry in train["target"]}
         train["source"] = [entry for entry in listing["train"]["source"] if entry.name in chosen]
     listing = {"train": train, "val": listing["val"], "test": listing["test"]}
-    return image_sets.build_dataset(listing, config.size or size, {"source": source, "target": target}, paired)
+    recipes = {"source": replace(source, nodata=config.nodata), "target": replace(target, nodata=config.nodata)}
+    return image_sets.build_dataset(listing, config.size or size, recipes, paired)

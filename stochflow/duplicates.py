@@ -1,0 +1,72 @@
+"""Held-out images that were also trained on, and would flatter every score: exact copies, and recompressed ones."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stochflow import storage
+from stochflow.cli import note
+from stochflow.data import Dataset, Images
+
+SIDE = 32  # images are compared in gray, at this many pixels a side or fewer
+NEIGHBOURS = 4  # a copy is much nearer to its original than to the last of this many nearest images
+
+
+def mark_duplicates(dataset: Dataset) -> None:
+    """Tell each held-out set which of its images are duplicates. In pairs, a duplicate's partner is one too."""
+    trained = {images.digests[name] for images in dataset["train"].values() for name in images.names}
+    for name in ("val", "test"):
+        split, found = dataset[name], {}
+        for side, x in split.items():
+            near = near_copies(x, dataset["train"][side]) if x.files else []
+            found[side] = [n for n in x.names if x.digests[n] in trained or n in near]
+        for side, x in split.items():
+            if found[side]:
+                note(
+                    f"{len(found[side])} of the {len(x)} {name} {side} images duplicate a training image "
+                    f"(such as {found[side][0]}), and will be left out of scores."
+                )
+            duplicates = sorted({*found["source"], *found["target"]}) if x.paired else found[side]
+            split[side] = replace(x, duplicates=tuple(duplicates))
+
+
+def near_copies(held: Images, train: Images) -> list[str]:
+    """The held-out images that are training images saved again. The search is cached."""
+    key = storage.digest(held.names, held.fingerprint(), train.fingerprint())
+    return storage.cached("duplicates", key, partial(search, held, train))
+
+
+def search(held: Images, train: Images) -> list[str]:
+    """Images that merely look alike have other neighbours about as near, and differ in their noise. A copy does not."""
+    x = torch.cat([thumbnails(batch) for batch in held.batches()])
+    distances, nearest, done = torch.empty(len(x), 0), torch.empty(len(x), 0, dtype=torch.long), 0
+    for batch in train.batches():
+        new = torch.cdist(x.flatten(1), thumbnails(batch).flatten(1))
+        distances, best = torch.cat([distances, new], dim=1).topk(min(NEIGHBOURS, done + len(batch)), largest=False)
+        nearest = torch.cat([nearest, torch.arange(done, done + len(batch)).expand(len(x), -1)], dim=1).gather(1, best)
+        done += len(batch)
+    copies, ratios = [], distances[:, 0] / distances[:, -1]
+    for i in torch.where(ratios < 0.5)[0].tolist():
+        name, original = held.names[i], train.take([int(nearest[i, 0])])
+        (y,), lossy = thumbnails(original), held.is_lossy(name) or original.is_lossy(original.names[0])
+        error = (x[i] - y).square().mean().sqrt() / y.std()
+        same_noise = (detail(x[i]).sign() * detail(y).sign()).mean() > 0.35
+        stands_out = ratios[i] < 0.25
+        if error < 0.5 and ((same_noise and (lossy or stands_out)) or (lossy and stands_out and error < 0.15)):
+            copies.append(name)
+    return copies
+
+
+def thumbnails(images: Images) -> Tensor:
+    """(N, 1, h, w) in float64. Colour is reduced to luma, which JPEG harms least."""
+    x = images.pixels()
+    x = (x * torch.tensor([0.299, 0.587, 0.114])[:, None, None] if x.shape[1] == 3 else x).nansum(dim=1, keepdim=True)
+    return F.adaptive_avg_pool2d(x, min(SIDE, x.shape[-1])).double()
+
+
+def detail(x: Tensor) -> Tensor:
+    """An image less its 3 x 3 blur."""
+    return x - F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)

@@ -1,0 +1,52 @@
+"""Which of a folder's images belong together, and so stay in one split: a patient's, a slide's or a plate's."""
+
+import re
+from collections.abc import Hashable
+from pathlib import PurePosixPath
+
+from stochflow.cli import UserError
+from stochflow.config import Config
+from stochflow.survey import Entry
+from stochflow.tasks import splits
+
+ENOUGH_SUBFOLDERS = 4  # one for validation, one for the test, and two to train on
+
+
+def choose(train: splits.Sides, config: Config) -> tuple[splits.Unit, str]:
+    """The unit of splitting that --split-by asks for, or else the default one, and a phrase that describes it."""
+    single = splits.by_name if config.paired else splits.alone
+    if config.split_by == "image":
+        return single, "by image"
+    if config.split_by is not None:
+        return by_pattern(config.split_by), f"by the match of {config.split_by} in each path"
+
+    def subfolders(entry: Entry) -> tuple[str, ...]:
+        below_class = bool(entry.label) and not config.paired  # a partner goes by its source's name
+        return PurePosixPath(entry.name.casefold()).parts[below_class:-1]
+
+    paths = {side: {subfolders(entry) for entry in entries} for side, entries in train.items()}
+    depths = {side: depth for side, own in paths.items() if (depth := shallowest_with_enough(own))}
+    if not depths:
+        few = any(path for own in paths.values() for path in own)
+        return single, "by image" + f", as there are fewer than {ENOUGH_SUBFOLDERS} subfolders to split by" * few
+
+    def unit(side: str, entry: Entry) -> Hashable:
+        return (side in depths and subfolders(entry)[: depths[side]]) or single(side, entry)
+
+    others = "".join(f", but the {side}s, which have too few, by image" for side in train if side not in depths)
+    return unit, f"by subfolder{others}"
+
+
+def shallowest_with_enough(paths: set[tuple[str, ...]]) -> int:
+    """The least depth at which there are enough subfolders to split by, or 0 if there is none."""
+    depths = range(1, max(map(len, paths)) + 1)
+    return next((d for d in depths if len({path[:d] for path in paths if path}) >= ENOUGH_SUBFOLDERS), 0)
+
+
+def by_pattern(pattern: str) -> splits.Unit:
+    def unit(_: str, entry: Entry) -> Hashable:
+        if not (match := re.search(pattern, entry.name)) or not match[0]:
+            raise UserError(f"--split-by {pattern} matches nothing in {entry.name}. It must match every image's path.")
+        return match[0].casefold()
+
+    return unit
