@@ -10,7 +10,7 @@ distribution, so both equations end at the same target distribution. NFE counts 
 
     python sample.py RUN --out DIR                  the test split, ready for metrics.py
     python sample.py RUN --out DIR --input IMAGES   your own file or folder
-    python sample.py RUN --out DIR --fast           two midpoint steps: 4 NFE in place of 100
+    python sample.py RUN --out DIR --fast           two midpoint steps in place of four
 """
 
 from collections import deque

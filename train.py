@@ -48,10 +48,9 @@ from stochflow.latents import Codec, Latents
 from stochflow.start import open_run
 from stochflow.storage import seed_from
 
-OT_POOL = 8  # batches that are coupled in one go: among more candidates, OT finds closer partners
+OT_POOL = 256  # images a side that are coupled in one go: among more candidates, OT finds closer partners
 EMA_DECAY = 0.999
 REPORT_EVERY = 250  # steps between held-out losses and pictures, unless saves are rarer
-PREVIEW = sample.Sampler("heun", steps=10)
 
 # Sources x0 and targets x1, each (B, C, H, W); the targets' labels (B,); and 1 where both have data, (B, 1, H, W).
 Batch = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -81,7 +80,7 @@ def prepare_codec(run: runs.Run) -> Codec:
 
 
 def fit_codec(run: runs.Run) -> CodecState:
-    """Measure each side's pixels, train the autoencoder on both sides, and measure its latents."""
+    """Measure each side's pixels, fit or train the autoencoder on both sides, and measure its latents."""
     split = run.dataset["train"]
     scales = {side: run.fit_scale(side) for side in split}
     autoencoder = None  # under --vae none, the flow runs on pixels
@@ -89,7 +88,8 @@ def fit_codec(run: runs.Run) -> CodecState:
         saved = vae.load_or_train(run.vae_choice, TrainingImages(split, scales, run.channels), run.config)
         runs.save_autoencoder(run.folder, saved)
         autoencoder = vae.build(saved)
-    return latents.fit_codec(scales, run.channels, autoencoder, split).state()
+    whitening = 1.0 if run.signed else 0.5  # see stochflow/latents.py. A published latent's channels are all alike.
+    return latents.fit_codec(scales, run.channels, autoencoder, split, whitening).state()
 
 
 def training_loop(run: runs.Run, codec: Codec, training: Sides, validation: Sides, classes: int) -> unet.UNet:
@@ -159,7 +159,7 @@ def epoch_batches(sources: Latents, targets: Latents, config: Config, pool: int,
     size = targets.shape[-1]
     for pool_i, pool_j in zip(i.split(pool), j.split(pool), strict=True):
         if config.coupling == "ot":
-            x0, x1 = sources.take(pool_i).nan_to_num(), targets.take(pool_j).nan_to_num()  # NaN is no-data
+            x0, x1 = sources.unwhitened(pool_i), targets.unwhitened(pool_j)  # so that near means near in pixels
             pool_i = pool_i[interpolants.ot_coupling(x0, x1, targets.labels[pool_j])]
         for batch_i, batch_j in zip(pool_i.split(config.batch), pool_j.split(config.batch), strict=True):
             view = views.draw(size, config.crop_side(size), config.flips, generator)  # one crop and flip for both sides
@@ -178,7 +178,7 @@ def pool_size(sources: Latents, targets: Latents, batch: int) -> int:
 
     Coupling them all would give the same pairs in every epoch, which the network would learn by heart.
     """
-    return batch * max(1, min(OT_POOL, min(len(sources), len(targets)) // (4 * batch)))
+    return batch * max(1, min(OT_POOL, len(sources) // 4, len(targets) // 4) // batch)
 
 
 # The step.
@@ -251,8 +251,9 @@ def translate_validation(
 ) -> data.Split:
     """The validation split, with the translations of its first `limit` sources added as "generated"."""
     flow, split = sample.make_flow(ema, codec, run.checkpoint, in_stage_one), run.validation
-    sources = class_labels.assign_to_split(split | {"source": split["source"].first(limit)}, None, PREVIEW.seed)
-    return split | {"source": sources, "generated": data.concatenate(sample.translate(flow, PREVIEW, sources))}
+    sampler = sample.choose_sampler(flow.options, {})
+    sources = class_labels.assign_to_split(split | {"source": split["source"].first(limit)}, None, sampler.seed)
+    return split | {"source": sources, "generated": data.concatenate(sample.translate(flow, sampler, sources))}
 
 
 def parser(description: str | None = __doc__, without: Container[str] = ()) -> cli.Parser:

@@ -1,17 +1,19 @@
-"""The f=4 KL autoencoder of latent diffusion (Rombach et al. 2022), in which the flow runs, and its training.
+"""The f=4 autoencoder in which the flow runs, and its training.
 
-The encoder turns each 4 x 4 block of pixels into a small Gaussian; the decoder turns a draw from it back
-into pixels. The flow then works on a grid with sixteen times fewer positions.
+It turns each 4 x 4 block of pixels into one position of a latent, so the flow works on a grid sixteen times smaller.
+It has two parts, and --vae chooses among them:
 
-`Autoencoder()` is the published kl-f4 model, tensor for tensor: the layers carry that checkpoint's names. By default
-`train.py` fits a narrower one on both domains' images, once for each dataset, with
+    linear           the linear part alone: 48 numbers of an RGB block become 48. Lossless, with nothing to train.
+    kl-f4            the deep part alone: latent diffusion's KL autoencoder (Rombach et al. 2022), as in the paper.
+                     48 numbers become 3. The layers carry the published checkpoint's names.
+    train, compact   the linear part cut to 32 or 4 numbers, plus a narrow deep part that learns what is missing
+
+`train.py` fits those last two on both domains' images, once for each dataset, with
 
     loss = mean |x - decode(encode(x))|  +  KL_WEIGHT * KL(posterior || N(0, I))  +  an adversarial term.
 
 Where the latent cannot hold all the fine detail, the first term alone blurs it, and a flow can be no sharper than
-its decoder. So a critic learns to tell real detail from reconstructed detail, and the autoencoder learns to fool
-it. `--vae train` loses little detail, and a strong critic would add more false texture than it removes blur.
-`--vae compact` loses much, and needs a strong one.
+its decoder. So a critic learns to tell real detail from reconstructed detail, and the autoencoder learns to fool it.
 """
 
 import math
@@ -30,10 +32,70 @@ from stochflow.pretrained import fine_tuning
 from stochflow.pretrained.taesd3 import TinyAutoencoder
 
 FACTOR = 4  # pixels per latent position, along each side
+MOST_MIXED = 16  # with more channels, each has principal components of its own, which keeps their cost linear
 BATCH, LR, CRITIC_LR, BETAS = 16, 2e-3, 1e-3, (0.5, 0.9)
 KL_WEIGHT = 1e-4  # against the reconstruction error, both summed over an image
 ADVERSARIAL_WEIGHT = {"train": 0.02, "compact": 0.5}  # times the reconstruction error, so that it fades as that does
 ADVERSARIAL_START = 0.3  # share of the steps before the critic joins
+
+
+# The linear part.
+
+
+def pad(x: Tensor) -> Tensor:
+    """Repeat the right and bottom edges, until both sides are multiples of four."""
+    return F.pad(x, (0, -x.shape[-1] % FACTOR, 0, -x.shape[-2] % FACTOR), mode="replicate")
+
+
+class LinearAutoencoder(nn.Module):
+    """A fixed linear code: a thumbnail of each block's mean, and the principal components of what that misses.
+
+    The thumbnail is enlarged smoothly, so that a flow can change an image's colours without drawing block edges. With
+    all 16 numbers a channel in its `latent`, the code is lossless.
+    """
+
+    factor = FACTOR
+    components: Tensor  # (latent - channels, channels / groups, 4, 4), orthonormal
+
+    def __init__(self, channels: int, latent: int) -> None:
+        super().__init__()
+        self.channels, self.lossless = channels, latent == FACTOR**2 * channels
+        self.groups = channels if self.lossless and channels > MOST_MIXED else 1
+        self.register_buffer("components", torch.zeros(latent - channels, channels // self.groups, FACTOR, FACTOR))
+
+    def enlarge(self, thumbnail: Tensor) -> Tensor:
+        smooth = F.interpolate(thumbnail, scale_factor=FACTOR, mode="bicubic")
+        if not self.lossless:
+            return smooth
+        # Give each block its exact mean back. What is missed then has 15 degrees of freedom a channel, and not 16.
+        return smooth + F.interpolate(thumbnail - F.avg_pool2d(smooth, FACTOR), scale_factor=FACTOR)
+
+    def fit(self, x: Tensor) -> None:
+        """Find the principal components on the images x."""
+        x = pad(x).double()
+        missed = F.unfold(x - self.enlarge(F.avg_pool2d(x, FACTOR)), FACTOR, stride=FACTOR)  # (B, 16 C, blocks)
+        blocks = missed.unflatten(1, (self.groups, -1)).permute(1, 2, 0, 3).flatten(2)  # (groups, 16 C / groups, all)
+        covariance = blocks @ blocks.mT / blocks.shape[2]
+        if self.lossless:  # rank the blocks' means last, even among directions that these images happen not to use
+            covariance -= torch.block_diag(*torch.ones(self.channels // self.groups, FACTOR**2, FACTOR**2)).to(x)
+        largest = torch.linalg.eigh(covariance).eigenvectors.mT[:, -len(self.components) // self.groups :]
+        self.components.copy_(largest.reshape(self.components.shape))
+
+    @devices.full_precision()
+    def encode(self, x: Tensor) -> Tensor:
+        x = pad(x)
+        thumbnail = F.avg_pool2d(x, FACTOR)
+        detail = F.conv2d(x - self.enlarge(thumbnail), self.components, stride=FACTOR, groups=self.groups)
+        return torch.cat([thumbnail, detail / FACTOR], dim=1)  # on one scale, so distances are nearly those in pixels
+
+    @devices.full_precision()
+    def decode(self, latent: Tensor) -> Tensor:
+        thumbnail, detail = latent.tensor_split([self.channels], dim=1)
+        missed = F.conv_transpose2d(detail * FACTOR, self.components, stride=FACTOR, groups=self.groups)
+        return self.enlarge(thumbnail) + missed
+
+
+# The deep part.
 
 
 def norm(channels: int) -> nn.GroupNorm:
@@ -141,51 +203,11 @@ class Decoder(nn.Module):
         return self.conv_out(F.silu(self.norm_out(h)))
 
 
-def pad(x: Tensor) -> Tensor:
-    return F.pad(x, (0, -x.shape[-1] % FACTOR, 0, -x.shape[-2] % FACTOR), mode="replicate")
-
-
-def enlarge(coarse: Tensor) -> Tensor:
-    return F.interpolate(coarse, scale_factor=FACTOR, mode="bicubic")
-
-
-class Shortcut(nn.Module):
-    """A fixed linear code beside the deep one: a thumbnail, and the principal components of what it misses.
-
-    The thumbnail is enlarged smoothly, so that a flow can change an image's colours without drawing block edges.
-    """
-
-    components: Tensor  # (latent - channels, channels, 4, 4), orthonormal
-
-    def __init__(self, channels: int, latent: int) -> None:
-        super().__init__()
-        self.register_buffer("components", torch.zeros(latent - channels, channels, FACTOR, FACTOR))
-
-    def fit(self, x: Tensor) -> None:
-        """Find the principal components on the images x."""
-        x = pad(x)
-        missed = x - enlarge(F.avg_pool2d(x, FACTOR))
-        blocks = F.unfold(missed, FACTOR, stride=FACTOR).mT.flatten(0, 1).double()  # (blocks, 16 C)
-        largest = torch.linalg.eigh(blocks.T @ blocks).eigenvectors.T[-len(self.components) :]
-        self.components.copy_(largest.reshape(self.components.shape))
-
-    @torch.autocast("cuda", enabled=False)  # bf16 would round a 16-bit image to 8 bits
-    def encode(self, x: Tensor) -> Tensor:
-        thumbnail = F.avg_pool2d(x, FACTOR)
-        detail = F.conv2d(x - enlarge(thumbnail), self.components, stride=FACTOR) / FACTOR  # on the thumbnail's scale
-        return torch.cat([thumbnail, detail], dim=1)
-
-    @torch.autocast("cuda", enabled=False)
-    def decode(self, latent: Tensor) -> Tensor:
-        thumbnail, detail = latent.tensor_split([self.components.shape[1]], dim=1)
-        return enlarge(thumbnail) + F.conv_transpose2d(detail * FACTOR, self.components, stride=FACTOR)
-
-
 class Autoencoder(nn.Module):
     """Images (B, channels, H, W) to latents (B, latent, H/4, W/4) and back.
 
-    The shortcut is our addition, and absent from kl-f4. With it the deep layers only have to learn what a linear
-    code misses, so a short training is enough.
+    The defaults are kl-f4. The linear `shortcut` is our addition: with it the deep layers only have to learn what a
+    linear code misses, so a short training is enough.
     """
 
     factor = FACTOR
@@ -198,7 +220,7 @@ class Autoencoder(nn.Module):
         self.quant_conv = nn.Conv2d(2 * latent, 2 * latent, 1)
         self.post_quant_conv = nn.Conv2d(latent, latent, 1)
         self.decoder = Decoder(channels, width, latent, blocks)
-        self.shortcut = Shortcut(channels, latent) if shortcut else None
+        self.shortcut = LinearAutoencoder(channels, latent) if shortcut else None
 
     def posterior(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and log-variance of the latent. Sides are padded up to a multiple of four."""
@@ -222,6 +244,9 @@ class Autoencoder(nn.Module):
         mean, logvar = self.posterior(x)
         reconstruction = self.decode(mean + (logvar / 2).exp() * torch.randn_like(mean))
         return reconstruction[..., : x.shape[2], : x.shape[3]], kl_divergence(mean, logvar)
+
+
+# Training.
 
 
 def kl_divergence(mean: Tensor, logvar: Tensor) -> Tensor:
@@ -265,7 +290,7 @@ def make_critic(channels: int, w: int) -> nn.Module:
 
 def training_loop(vae: Autoencoder, kind: str, images: TrainingImages, config: Config, unfinished: Path) -> None:
     """Train the autoencoder against its critic for --vae-steps, or go on from the `unfinished` file."""
-    examples, steps = images.draw(256).cpu(), config.vae_steps
+    examples, steps = images.examples(), config.vae_steps
     init_linear(vae, examples)
     typical_detail = float(high_pass(examples).abs().mean().clamp(min=1e-3))
     critic = make_critic(images.channels, 2 * vae.encoder.conv_in.out_channels)
@@ -274,11 +299,13 @@ def training_loop(vae: Autoencoder, kind: str, images: TrainingImages, config: C
     state = {"vae": vae, "critic": critic, "optimiser": optimiser, "critic_optimiser": critic_optimiser}
 
     def realism(x: Tensor) -> Tensor:
-        return critic(high_pass(x) / typical_detail)
+        with devices.mixed_precision():
+            return critic(high_pass(x) / typical_detail).float()
 
     for step in loop.resume_steps_alone("autoencoder", state, unfinished, steps, SEED, config.save_every):
         x = images.draw(BATCH)
-        reconstruction, kl = vae(x)
+        with devices.mixed_precision():
+            reconstruction, kl = vae(x)
         error = F.l1_loss(reconstruction, x)
         loss = error + KL_WEIGHT * kl / x.numel()
         if step >= ADVERSARIAL_START * steps:
@@ -293,6 +320,11 @@ def load_or_train(choice: Choice, images: TrainingImages, config: Config) -> Sav
     """The autoencoder that --vae names: another run's, one that was trained on these images before, or a new one."""
     if choice.finished:  # --vae gave another run's file
         return choice.finished
+    if choice.kind == "linear":
+        shape: dict[str, Any] = {"channels": images.channels, "latent": FACTOR**2 * images.channels}
+        linear = LinearAutoencoder(**shape)
+        linear.fit(images.examples())
+        return {"kind": "linear", "architecture": shape, "weights": linear.state_dict()}
     if choice.published:  # kl-f4, or FlowEO's tiny autoencoder TAESD3
         shape = fine_tuning.architecture(choice, images, config)
     else:
@@ -315,8 +347,9 @@ def load_or_train(choice: Choice, images: TrainingImages, config: Config) -> Sav
     return storage.cached_training("autoencoders", key, train)
 
 
-def build(saved: SavedAutoencoder) -> Autoencoder | TinyAutoencoder:
+def build(saved: SavedAutoencoder) -> Autoencoder | LinearAutoencoder | TinyAutoencoder:
     """The network of a saved autoencoder, with its weights, on the device."""
-    vae = TinyAutoencoder() if saved["kind"] == "taesd3" else Autoencoder(**saved["architecture"])
+    classes: dict[str, Any] = {"linear": LinearAutoencoder, "taesd3": TinyAutoencoder}
+    vae = classes.get(saved["kind"], Autoencoder)(**saved["architecture"])
     vae.load_state_dict(saved["weights"])
     return devices.place(vae)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stochflow import latents, loop, optim, outputs, start, tasks, train
+from stochflow import devices, latents, loop, optim, outputs, start, tasks, train
 from stochflow.cli import UserError
 from stochflow.config import Config
 from stochflow.runs import Run
@@ -63,7 +63,8 @@ def steps(run: Run, **state: Any) -> Iterator[tuple[Tensor, Tensor, float]]:
     batches = train.training_batches(*training_images(run), run.config, run.checkpoint["step"])
     for step in loop.resume_steps("baseline", state, run):
         a, b, *_ = next(batches)  # no-data in either is blank in both, so no network has cause to draw it
-        yield a, b, run.config.lr * optim.linear_decay(step, run.config.steps)
+        with devices.mixed_precision():  # as the flow trains
+            yield a, b, run.config.lr * optim.linear_decay(step, run.config.steps)
 
 
 def main(

@@ -33,15 +33,6 @@ Measure = Callable[..., dict[str, Any]]  # (changes to the recipe, flags of samp
 Curves = dict[str, dict[str, dict[Any, float]]]  # panel -> curve -> position -> FID
 
 
-def papers_setting(flags: dict[str, Any]) -> dict[str, Any]:
-    """What the injections were made for: a latent of few channels, and a network that is free to overfit.
-
-    A small UNet cannot take unit noise out of our usual 32 channels, and our strong weight decay is not the paper's.
-    """
-    compact = {"vae": "compact"} if tasks.configure(flags).vae == "train" else {}
-    return compact | {"weight_decay": INJECTIONS["weight_decay"]}
-
-
 def copied(generated: Images, trained: Images, unseen: Images) -> float:
     """Given equally many training and unseen targets, the share of outputs whose nearest is a training one.
 
@@ -108,7 +99,6 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--headline", action="store_true", help="only the two headline rows")
     flags = vars(parser.parse_args(argv))
     out, split, inception, only = (flags.pop(name) for name in ("out", "split", "inception", "headline"))
-    flags = papers_setting(flags) | flags
     targets = tasks.load(tasks.configure(flags))["train"]["target"]
     trained: dict[str, Path] = {}
 

@@ -1,49 +1,105 @@
-"""How fast are the training step and the sampler? Both are the real ones, on random weights and made-up images.
+"""How fast is each feature, through each interface, on a small and a large set of made-up images?
 
-On a GPU the models have the papers' sizes; elsewhere, our defaults at 32 px. If TorchCFM is installed
-(pip install --no-deps torchcfm POT), its usual loop is timed in alternation with ours: eager float32, with its UNet in
-the shape that comes closest to our count of operations. What difference remains is taken out of the ratio.
+The first table times whole commands, each in a new process: the scripts, the installed command if there is one, and
+Python. The second times the stages within one process, and holds the training step against the machine's own rate.
+On CUDA, the papers' sizes are added. Given a run, it scores that run's solvers in place of all this.
 
-    python -m experiments.bench
+    python -m experiments.bench --inception torchvision
+    python -m experiments.bench RUN --inception torchvision [--nfe 2 4 8]
 """
 
+import argparse
 import copy
+import os
+import shutil
+import sys
+import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
-from importlib.util import find_spec
-from itertools import accumulate, count
+from contextlib import redirect_stdout
+from itertools import count
+from pathlib import Path
 from statistics import median
+from unittest import mock
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from stochflow import cli, data, devices, interpolants, sample, tasks, train, unet, vae
-from stochflow.config import Config
-from stochflow.latents import Codec, Latents
-from stochflow.normalisation import fit_scale
-from stochflow.pretrained.taesd3 import TinyAutoencoder
+from stochflow import cli, data, devices, latents, metrics, sample, scored, storage, tasks, train, transforms, unet
+from stochflow.config import COUNT, Config
+from stochflow.formats import write_image
+from stochflow.latents import Latents
+from stochflow.outputs import RECORD, read_record
+from stochflow.pretrained import weights
 
-from . import rival
+from . import common
+
+SETS = {"small": (256, 32, 256), "large": (2560, 128, 2048)}  # training images a side, their size, and a scene's
+TEST_IMAGES, STEPS, ROUNDS = 64, 10, 3
 
 Job = Callable[[], object]
-ROUNDS = 5
+Column = dict[str, str]  # what was timed -> the result
 
 
-def seconds(jobs: dict[str, Job], repeats: int) -> dict[str, float]:
-    """For one call of each job: the median over rounds in which they take turns, after a round to warm up."""
-    times: dict[str, list[float]] = {name: [] for name in jobs}
-    for _ in range(1 + ROUNDS):
-        for name, job in jobs.items():
-            began = time.perf_counter()
-            for _ in range(repeats):
-                job()
-            if devices.pick().type != "cpu":
-                torch.accelerator.synchronize()
-            times[name].append((time.perf_counter() - began) / repeats)
-    return {name: median(own[1:]) for name, own in times.items()}
+def make_folder(root: Path, images: int, size: int, scene: int) -> None:
+    rng = np.random.default_rng(0)
+
+    def picture(side: int) -> np.ndarray:
+        blocks = rng.integers(0, 224, (side // 8, side // 8, 3), np.uint8).repeat(8, axis=0).repeat(8, axis=1)
+        return blocks + rng.integers(0, 32, blocks.shape, np.uint8)
+
+    for name, length in [("trainA", images), ("trainB", images), ("testA", TEST_IMAGES), ("testB", TEST_IMAGES)]:
+        for i in range(length):
+            write_image(root / name, str(i), picture(size))
+    write_image(root, "scene", picture(scene))
+
+
+def time_commands(root: Path, size: int, inception: str) -> Column:
+    """Each command through each interface. Training and scoring begin with an empty cache every time."""
+    run, out, column = str(root / "run"), str(root / "out"), {}
+    flags = common.as_flags({"data": root, "size": size, "steps": STEPS})
+    commands = {
+        "start-up": ["train", "--help"],
+        f"read, encode and train {STEPS} steps": ["train", *flags, "--out", run],
+        f"translate {TEST_IMAGES} files": ["sample", run, "--out", f"{out}-input", "--input", str(root / "testA")],
+        "sample the test split": ["sample", run, "--out", out],
+        "score it": ["metrics", out, "--inception", inception],
+    }
+
+    def measure(name: str, words: list[str]) -> None:
+        seconds, memory = common.time_command(words)
+        column[name] = f"{seconds:.1f} s" + f", {memory:.1f} GB" * (memory > 0)
+
+    installed = shutil.which("stochflow")
+    for interface in ["script", *["command"] * bool(installed)]:
+        for folder in [Path(run), *(path for path in root.glob("cache/*") if path.name != "weights")]:
+            shutil.rmtree(folder, ignore_errors=True)
+        for name, (script, *arguments) in commands.items():
+            start = common.script(script) if interface == "script" else [str(installed), script]
+            measure(f"{name}: {interface}", [*start, *arguments])
+    stack = "numpy.stack([stochflow.read_image(path) for path in pathlib.Path(sys.argv[2]).iterdir()])"
+    program = f"import numpy, pathlib, sys, stochflow; stochflow.load(sys.argv[1])({stack})"
+    measure("start-up: Python", [sys.executable, "-c", "import stochflow"])
+    measure(f"translate {TEST_IMAGES} files: Python", [sys.executable, "-c", program, run, str(root / "testA")])
+    scene = ["-m", "stochflow.floweo.scene", run, str(root / "scene.png"), "--out", str(root / "scene.tif")]
+    measure("tile a scene: script", [sys.executable, *scene])
+    return dict(sorted(column.items(), key=lambda row: [*commands, "tile a scene"].index(row[0].split(":")[0])))
+
+
+def seconds(job: Job, repeats: int = 1, warm: bool = True) -> float:
+    """The time of one call: the median of a few rounds after one to warm up, or else of the first call alone."""
+    times = []
+    for _ in range(1 + ROUNDS * warm):
+        began = time.perf_counter()
+        for _ in range(repeats):
+            job()
+        if devices.pick().type != "cpu":
+            torch.accelerator.synchronize()
+        times.append((time.perf_counter() - began) / repeats)
+    return median(times[warm:])
 
 
 def operations(job: Job) -> int:
@@ -52,128 +108,104 @@ def operations(job: Job) -> int:
     return counter.get_total_flops()
 
 
-def peak_memory(job: Job) -> str:
-    """What the job's tensors need beyond the weights and the optimiser's state. MPS keeps no count."""
-    if devices.pick().type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        job()
-        peak = torch.cuda.max_memory_allocated() - before
-    elif devices.pick().type == "cpu":
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            job()
-        peak = max(accumulate(event.self_cpu_memory_usage for event in profile.function_events))
-    else:
-        return ""
-    return f", peak {peak / 1e6:,.0f} MB"
-
-
 def ceiling() -> float:
-    """Operations a second in a large bf16 matrix product on CUDA, or in a bare 3 x 3 convolution elsewhere."""
-    device = devices.pick()
-    if device.type == "cuda":
-        a = torch.randn(8192, 8192, dtype=torch.bfloat16, device=device)
-        return 2 * 8192**3 / seconds({"": lambda: a @ a}, 20)[""]
-    x, convolution = (
-        torch.randn(32, 16, 16, 128, device=device).permute(0, 3, 1, 2),
-        devices.place(nn.Conv2d(128, 128, 3)),
-    )
-    return operations(lambda: convolution(x)) / seconds({"": lambda: convolution(x)}, 10)[""]
+    """Operations a second in a bare 3 x 3 convolution that suits the device, at the precision of training."""
+    batch, width, size = (64, 512, 64) if devices.pick().type == "cuda" else (32, 128, 16)
+    convolution = devices.place(nn.Conv2d(width, width, 3, padding=1))
+    with torch.no_grad(), devices.mixed_precision():
+        x = convolution(torch.randn(batch, size, size, width, device=devices.pick()).permute(0, 3, 1, 2))
+        return operations(lambda: convolution(x)) / seconds(lambda: convolution(x), 10)
 
 
-def our_step(config: Config, sides: train.Sides, steps: int) -> Job:
-    """Our training step as in a run of that many steps, which decides whether it is compiled."""
-    channels, side, _ = sides[0].x.shape[2:]
-    model = devices.place(unet.UNet(**unet.architecture(channels, side, config.width)))
-    ema, optimiser, network = copy.deepcopy(model), train.make_optimiser(model, config), devices.compiled(model, steps)
-    coupled, counter = train.training_batches(*sides, config), count()
+def time_step(config: Config, shape: Sequence[int]) -> str:
+    """The real training step, coupling included, on random latents. It is compiled if such a run would be."""
+    none = torch.zeros(2048, dtype=torch.long)
+    sources, targets = (Latents(devices.resident(torch.randn(1, len(none), *shape)), none, none) for _ in range(2))
+    model = devices.place(unet.UNet(**unet.architecture(shape[0], shape[-1], config.width)))
+    ema, optimiser = copy.deepcopy(model), train.make_optimiser(model, config)
+    batches, steps = train.training_batches(sources, targets, config), count()
 
-    def step() -> None:
-        train.training_step(network, optimiser, next(coupled), config, number := next(counter), in_stage_one=False)
+    def step(network: nn.Module) -> None:
+        train.training_step(network, optimiser, next(batches), config, number := next(steps), in_stage_one=False)
         train.update_ema(ema, model, number)
 
-    return step
-
-
-def torchcfm_step(config: Config, sides: train.Sides, our_operations: int) -> Job:
-    """TorchCFM's training step, with our number of levels and the UNet that comes closest to our operations."""
-    shape = tuple(sides[0].x.shape[2:])
-    ours = unet.architecture(shape[0], shape[-1], config.width)
-    levels, width = len(ours["widths"]), ours["widths"][0]
-    shapes = [
-        (w, [min(level + 1, most) for level in range(levels)], blocks, attention)
-        for w in range(max(32, width // 32 * 32 - 32), width + 33, 32)
-        for most in range(1, min(levels, 4) + 1)
-        for blocks in (1, 2, 3)
-        for attention in (0, ours["attention"])
-    ]
-
-    def gap(arguments: tuple[int, list[int], int, int]) -> int:
-        with torch.device("meta"):
-            forward = operations(lambda: rival.make_unet(shape, *arguments)(torch.rand(1), torch.rand(1, *shape)))
-        return abs(3 * config.batch * forward - our_operations)
-
-    model = rival.make_unet(shape, *min(shapes, key=gap))
-    return rival.make_step(model, sides, config.batch, config.lr, ot=config.coupling == "ot")[0]
-
-
-def time_training(config: Config, shape: tuple[int, int, int], best: float) -> None:
-    none = torch.zeros(2048, dtype=torch.long)
-    x0, x1 = (Latents(devices.resident(torch.randn(1, len(none), *shape)), none, none) for _ in range(2))
-    jobs = {"stochflow": our_step(config, (x0, x1), 1)}
-    work = {"stochflow": operations(jobs["stochflow"])}
-    if devices.pick().type == "cuda":
-        jobs["stochflow, compiled"] = our_step(config, (x0, x1), devices.WORTH_COMPILING)
-    if find_spec("torchcfm"):
-        jobs["TorchCFM"] = torchcfm_step(config, (x0, x1), work["stochflow"])
-        work["TorchCFM"] = operations(jobs["TorchCFM"])
-    print(f"Training step: {config.batch} latents of {shape}, {config.coupling} coupling")
-    times = seconds(jobs, 16)  # a whole number of OT pools
-    rates = {name: work.get(name, work["stochflow"]) / took for name, took in times.items()}
-    for name, rate in rates.items():
-        speed = f"{rate / 1e9:,.0f} GFLOP/s ({rate / best:.0%} of the ceiling)"
-        speed += f", {rate / rates['TorchCFM']:.2f} x TorchCFM's" if "TorchCFM" in rates else ""
-        amount = f"{1000 * times[name]:7.1f} ms for {rate * times[name] / 1e9:,.2f} GFLOP"
-        print(f"  {name:20}{amount}: {speed}{peak_memory(jobs[name])}", flush=True)
-
-
-def time_sampling(config: Config, autoencoder: vae.Autoencoder | TinyAutoencoder, count: int, size: int) -> None:
-    """Print the time of sampling, from images in memory to images in memory."""
-    source = data.in_memory(torch.randint(256, (count, 3, size, size)).float(), list(map(str, range(count))), "uint8")
-    scales = dict.fromkeys(["source", "target"], fit_scale(source.first(1).summary, source.black_white))
-    codec = Codec(scales, 3, torch.tensor(0.0), torch.tensor(1.0), devices.place(autoencoder))
-    _, channels, side, _ = autoencoder.encode(torch.zeros(1, 3, size, size, device=devices.pick())).shape
-    model = devices.place(unet.UNet(**unet.architecture(channels, side, config.width)))
-    flow = sample.Flow(
-        model,
-        codec,
-        interpolants.make_gamma(config.gamma, config.gamma_scale),
-        config.source_noise,
-        domains={"target": source.domain()},
+    work, network = operations(lambda: step(model)), devices.compiled(model, config.steps)
+    took = seconds(lambda: step(network), 4)  # a whole pool of OT
+    return (
+        f"{1000 * took:.1f} ms; {work / took / 1e9:,.0f} GFLOP/s, {work / took / ceiling():.0%} of a bare convolution"
     )
-    print(f"Sampling: {count} images of {size} px, UNet of {sum(p.numel() for p in model.parameters()):,} parameters")
 
-    def translate(steps: int) -> None:
-        deque(sample.translate(flow, sample.Sampler("euler", steps, kappa=config.kappa), source), maxlen=0)
 
-    jobs: dict[str, Job] = {f"{nfe:2} NFE": partial(translate, nfe) for nfe in (50, 4)}
-    memory = peak_memory(jobs[" 4 NFE"])
-    for name, took in seconds(jobs, 1).items():
-        print(f"  {name}{took:7.2f} s{memory}", flush=True)
+def time_stages(root: Path, size: int, inception: str) -> Column:
+    """Each stage by itself, with the run that `time_commands` left."""
+    config, flow = tasks.configure({"data": str(root), "size": size}), sample.load(root / "run")
+    split, sampler = tasks.load(config)["train"], sample.choose_sampler(flow.options, {})
+    sources, few = split["source"], split["source"].first(TEST_IMAGES)
+    features, batch = metrics.feature_extractor(inception), few.pixels()
+
+    def rate(images: int, job: Job, warm: bool = True) -> str:
+        return f"{images / seconds(job, warm=warm):,.0f} images/s"
+
+    files = sorted(sources.paths())
+    return {
+        "reading": rate(len(files), lambda: data.in_parallel(transforms.load, files), warm=False),
+        "encoding": rate(len(batch), lambda: latents.encode(flow.codec, batch, "source")),
+        f"a step of {config.batch}": time_step(config, latents.encode(flow.codec, batch[:1], "source").shape[1:]),
+        f"sampling, {sampler.nfe} NFE": rate(len(few), lambda: deque(sample.translate(flow, sampler, few), maxlen=0)),
+        "Inception": rate(len(few), lambda: features(scored.signed(few, few)), warm=False),
+    }
+
+
+def score_solvers(args: argparse.Namespace) -> str:
+    """A table of a run's FID and speed under each ODE solver, at each --nfe and at Heun's 100."""
+    tries = [(name, nfe // sample.count_nfe(name, 1)) for nfe in args.nfe for name in sample.ODE_SOLVERS]
+    rows = {}
+    for solver, steps in [*(pair for pair in tries if pair[1]), ("heun", 50)]:
+        out = common.sampled(args.run, args.split, solver=solver, steps=steps)
+        scores = common.scores_of(out, args.inception)
+        rows[f"{solver}, {steps} step{'s' * (steps > 1)}"] = scores | {
+            "rate": scores["n_generated"] / read_record(out, RECORD)["seconds"]
+        }
+    return common.markdown("Solver", rows, ["nfe", "fid", "matched", "rate"])
+
+
+def time_everything(inception: str) -> str:
+    """The tables of the commands and of the stages, with a column for each set."""
+    tables: dict[str, dict[str, Column]] = {"Command": {}, "Stage": {}}
+    inception_file = weights.fetch(inception, "choose the other --inception")
+    for images, size, scene in SETS.values():
+        with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, STOCHFLOW_CACHE=f"{scratch}/cache"):
+            shutil.copyfile(inception_file, storage.cache_folder("weights") / weights.FILES[inception].name)
+            make_folder(Path(scratch), images, size, scene)
+            heading = f"{images:,} images a side of {size} px; scene of {scene:,} px"
+            tables["Command"][heading] = time_commands(Path(scratch), size, inception)
+            tables["Stage"][heading] = time_stages(Path(scratch), size, inception)
+    lines = []
+    for title, columns in tables.items():
+        rows = [[name, *(column[name] for column in columns.values())] for name in next(iter(columns.values()))]
+        lines += [*(f"| {' | '.join(row)} |" for row in [[title, *columns], ["---"] * (1 + len(columns)), *rows]), ""]
+    if devices.pick().type == "cuda":
+        lines.append(
+            f"The paper's step, compiled: {time_step(tasks.configure({'data': 'mimic', 'steps': 10**6}), (3, 64, 64))}"
+        )
+    return "\n".join(lines)
 
 
 def main(argv: Sequence[str]) -> None:
-    cli.Parser(__doc__).parse_args(argv)
-    torch.manual_seed(0)
-    on_gpu, best = devices.pick().type == "cuda", ceiling()
-    name = torch.cuda.get_device_name() if on_gpu else f"{devices.pick()}, {torch.get_num_threads()} threads"
-    print(f"{name}, torch {torch.__version__}. Ceiling: {best / 1e9:,.0f} GFLOP/s")
-    if on_gpu:
-        time_sampling(tasks.configure({"data": "spacenet8"}), TinyAutoencoder(), 256, 256)
-        time_training(tasks.configure({"data": "mimic"}), (3, 64, 64), best)
-    else:
-        time_sampling(Config(), vae.Autoencoder(**vae.architecture("train", 3, 32, None)), 64, 32)
-        time_training(Config(), (32, 8, 8), best)
+    parser = cli.Parser(__doc__)
+    parser.add_argument("run", type=Path, nargs="?", metavar="RUN", help="score this run's solvers")
+    parser.add_argument("--nfe", type=COUNT, nargs="+", default=[2, 4, 8], help="for a run (default: 2 4 8)")
+    common.add_scoring_flags(parser)
+    args = parser.parse_args(argv)
+    on_gpu = devices.pick().type == "cuda"
+    print(
+        torch.cuda.get_device_name() if on_gpu else f"{devices.pick()}, {torch.get_num_threads()} threads",
+        f"torch {torch.__version__}",
+        sep=", ",
+    )
+    with redirect_stdout(sys.stderr):
+        text = score_solvers(args) if args.run else time_everything(args.inception)
+    print(text)
 
 
 if __name__ == "__main__":

@@ -5,15 +5,18 @@ import multiprocessing
 import re
 import sys
 import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from stochflow import sample, stopwatch
+from stochflow import sample, start, tasks, train
 
 from .common import as_flags
 
@@ -21,21 +24,22 @@ WARM_UP, TIMED = 8, 24  # steps of a trial
 
 
 class Enough(Exception):
-    pass
+    """Ends a trial."""
 
 
-class Trial(list[float]):
-    """Laps that end the training once there are enough of them."""
+@contextmanager
+def update_times(limit: int | None = None) -> Iterator[list[float]]:
+    """Gives a list that ends up with the moment of each training step within. It stops the training after `limit`."""
+    by_optimiser, times = defaultdict[object, list[float]](list), list[float]()
 
-    def append(self, seconds: float) -> None:
-        super().append(seconds)
-        if len(self) == WARM_UP + TIMED:
+    def record(optimiser: object, *_: object) -> None:
+        by_optimiser[optimiser].append(time.perf_counter())
+        if len(by_optimiser[optimiser]) == limit:
             raise Enough
 
-
-def label_of(script: str) -> str:
-    """What that script's loop calls its steps."""
-    return "flow" if script in ("train", "baselines.ddib", "baselines.sdedit") else "baseline"
+    with register_optimizer_step_post_hook(record), suppress(Enough):
+        yield times
+    times[:] = sorted([[], *by_optimiser.values()], key=len)[-1]  # a GAN has several, which all step once
 
 
 def call(script: str, options: dict[str, Any], folder: Path, split: str, sampler: dict[str, Any]) -> None:
@@ -49,13 +53,21 @@ def call(script: str, options: dict[str, Any], folder: Path, split: str, sampler
             main(as_flags({"run": folder / "run"} | options | {"out": folder, "split": split}))
 
 
-def pace(script: str, options: dict[str, Any], label: str) -> float:
-    """The seconds that one step of that label takes, from a run that is thrown away."""
-    stopwatch.laps[label] = laps = Trial()
-    with tempfile.TemporaryDirectory() as scratch, suppress(Enough):
-        call(script, options | {"steps": WARM_UP + TIMED + 1}, Path(scratch), "val", {})
-    del stopwatch.laps[label]
-    return fmean(laps[WARM_UP:])
+def train_autoencoder(options: dict[str, Any]) -> None:
+    """Put the task's autoencoder into the cache, if it needs training, so that no method is timed on that."""
+    if tasks.configure(options).vae_steps:
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            start.open_run(tasks.configure(options | {"out": scratch})) as run,
+        ):
+            train.prepare_codec(run)
+
+
+def pace(script: str, options: dict[str, Any]) -> float:
+    """The seconds that one step takes, from a run that is thrown away."""
+    with tempfile.TemporaryDirectory() as scratch, update_times(1 + WARM_UP + TIMED) as times:
+        call(script, options | {"steps": 2 + WARM_UP + TIMED}, Path(scratch), "val", {})
+    return (times[-1] - times[WARM_UP]) / TIMED
 
 
 def peak_memory() -> float | None:
@@ -67,17 +79,14 @@ def peak_memory() -> float | None:
 
 
 def costs(script: str, *arguments: Any) -> dict[str, Any]:
+    """`call`, with the mean seconds of its steps (None if it had none left) and its peak of memory."""
     torch.compiler.set_stance("force_eager")  # as the trial was
-    call(script, *arguments)
-    laps = stopwatch.laps[label_of(script)]
-    return {
-        "pace": fmean(laps) if laps else None,
-        "translating": sum(stopwatch.laps["translating"]),
-        "memory": peak_memory(),
-    }
+    with update_times() as times:
+        call(script, *arguments)
+    return {"pace": (times[-1] - times[0]) / (len(times) - 1) if len(times) > 1 else None, "memory": peak_memory()}
 
 
 def measured(script: str, *arguments: Any) -> dict[str, Any]:
-    """`call` in a process of its own, so that the peak of memory is that method's."""
+    """`costs` in a process of its own, so that the peak of memory is that method's."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(costs, script, *arguments).result()

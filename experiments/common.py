@@ -1,11 +1,20 @@
 """What the experiments share: their flags, sampling a run once, and tables."""
 
 import argparse
+import math
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import stochflow
 from stochflow import checkpoints, held_out, metrics, sample, scored, train
+from stochflow.cli import UserError
 from stochflow.outputs import RECORD, read_record
 
 Rows = dict[str, dict[str, Any]]  # a row's name -> its scores
@@ -54,6 +63,7 @@ def sampled(run: Path, split: str, **sampler: object) -> Path:
 
 
 def scores_of(out: Path, inception: str) -> dict[str, Any]:
+    """Every score of an output folder, with its NFE."""
     return metrics.score(scored.folders_of(out, {}), inception) | {"nfe": read_record(out, RECORD)["nfe"]}
 
 
@@ -73,3 +83,24 @@ def markdown(title: str, rows: Rows, columns: Iterable[str] = COLUMNS) -> str:
     lines = [[title, *(COLUMNS[key][0] for key in keys)], ["---"] * (1 + len(keys))]
     lines += [[name, *(cell(own.get(key), COLUMNS[key][1]) for key in keys)] for name, own in rows.items()]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def time_command(words: list[str], cache: Path | None = None) -> tuple[float, float]:
+    """Run a command, with that cache if one is given. Returns its seconds, and its peak of memory in GB if known."""
+    environment = os.environ | {"PYTHONPATH": str(Path(stochflow.__path__[0]).parent)}
+    environment |= {"STOCHFLOW_CACHE": str(cache)} if cache else {}
+    with tempfile.TemporaryFile() as said:
+        began, memory = time.perf_counter(), math.nan
+        process = subprocess.Popen(words, env=environment, stdout=said, stderr=said)
+        if sys.platform == "linux":
+            _, status, usage = os.wait4(process.pid, 0)
+            process.returncode, memory = os.waitstatus_to_exitcode(status), usage.ru_maxrss * 1024 / 1e9
+        if process.wait():
+            said.seek(0)
+            raise UserError(f"`{shlex.join(words)}` failed: {said.read().decode(errors='replace').strip()[-300:]}")
+        return time.perf_counter() - began, memory
+
+
+def script(name: str) -> list[str]:
+    """The words that start one of the seven scripts."""
+    return [sys.executable, str(Path(stochflow.__path__[-1], f"{name}.py"))]

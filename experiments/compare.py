@@ -1,7 +1,7 @@
 """Every method on one dataset, each trained for the same time: a table, and DIR/compare.png.
 
-A short trial finds how many steps of a method fit into --minutes. Where the flows use an autoencoder, its training
-takes a quarter of their time. The same command again goes on where it stopped, or adds the --methods that are missing.
+A short trial finds how many steps of a method fit into --minutes. An autoencoder that needs training is
+trained first, off the clock. The same command again goes on where it stopped, or adds missing --methods.
 
 Each flow starts from the task's settings, and `methods` lists what it changes. `default` is the README's
 command, so it has --two-stage unless there are pairs.
@@ -25,13 +25,12 @@ from stochflow.floweo import adapt
 from stochflow import checkpoints, cli, held_out, image_sets, metrics, plots, privacy, scored, storage, tasks
 from stochflow.cli import UserError
 from stochflow.config import Config, number
-from stochflow.outputs import read_record
+from stochflow.outputs import RECORD, read_record
 
 from . import budget, common
-from .ablation import RECIPE, STANDARD, papers_setting
+from .ablation import RECIPE, STANDARD
 
 DATA_OPTIONS = {"data", "root", "paired", "size", "bands", "nodata", "invert", "split_by", "max_train", "seed"}
-AUTOENCODER_SHARE = 0.25
 RESULTS = "results.json"
 
 
@@ -48,7 +47,7 @@ def methods(flags: dict[str, Any]) -> dict[str, Method]:
         "default": Method("train", {} if paired else {"two_stage": 0.2}),
         "standard-flow": Method("train", STANDARD | apart, heun),
         "ot-flow": Method("train", STANDARD | {"coupling": "ot"}, heun),
-        "injections-recipe": Method("train", RECIPE | papers_setting(flags), heun),
+        "injections-recipe": Method("train", RECIPE, heun),
         "ddib": Method("baselines.ddib", {}),
         "sdedit": Method("baselines.sdedit", {"t0": 0.95}),  # a briefly trained generator cannot remove more noise
         "bridge": Method("baselines.bridge", {}),
@@ -62,19 +61,9 @@ def methods(flags: dict[str, Any]) -> dict[str, Method]:
     return found | for_pairs if paired else found
 
 
-def plan_autoencoder(flags: dict[str, Any], seconds: float) -> dict[str, int]:
-    if not tasks.configure(flags).vae_steps:
-        return {}
-    pace = budget.pace("train", flags | {"vae_steps": budget.WARM_UP + budget.TIMED + 1}, "autoencoder")
-    return {"vae_steps": max(1, round(AUTOENCODER_SHARE * seconds / pace))}
-
-
-def plan(method: Method, flags: dict[str, Any], seconds: float, autoencoder: dict[str, int]) -> dict[str, Any]:
-    """The steps that fit into the time, with the autoencoder's if the method uses one."""
-    label = budget.label_of(method.script)
-    own = autoencoder if label == "flow" else {}
-    seconds *= 1 - AUTOENCODER_SHARE if own else 1
-    return own | {"steps": max(2, round(seconds / budget.pace(method.script, flags | method.options | own, label)))}
+def plan(method: Method, flags: dict[str, Any], seconds: float) -> dict[str, int]:
+    """The steps of a method that fit into the time."""
+    return {"steps": max(2, round(seconds / budget.pace(method.script, flags | method.options)))}
 
 
 def real_targets(config: Config, split: str, inception: str) -> dict[str, float]:
@@ -114,20 +103,17 @@ def run_method(name: str, flags: dict[str, Any], out: Path, results: dict[str, A
     settings, plans = results["settings"], results["plans"]
     method, seconds = methods(flags)[name], 60 * settings["minutes"]
     trainer = "ddib" if name == "sdedit" else name  # the two share a generator
-    if "autoencoder" not in plans:
-        plans["autoencoder"] = plan_autoencoder(flags, seconds)
-        save(out, results)
     if trainer not in plans:
-        plans[trainer] = plan(method, flags, seconds, plans["autoencoder"])
+        plans[trainer] = plan(method, flags, seconds)
         save(out, results)
     run, split = out / trainer / "run", settings["split"]
     options = flags | method.options | plans[trainer] | {"save_every": 1000} | ({"run": run} if name != trainer else {})
     costs = budget.measured(method.script, options, out / name, split, method.sampler)
     row = common.scores_of(out / name, settings["inception"])
-    row |= {"steps": options["steps"], "rate": row["n_generated"] / costs["translating"]}
+    row |= {"steps": options["steps"], "rate": row["n_generated"] / read_record(out / name, RECORD)["seconds"]}
     if costs["pace"]:  # not if it was trained already
         row["memory"] = costs["memory"]
-        row["seconds"] = costs["pace"] * options["steps"] + ("vae_steps" in options) * AUTOENCODER_SHARE * seconds
+        row["seconds"] = costs["pace"] * options["steps"]
     if settings["masks"]:
         test = adapt.prepare(run, checkpoints.load(run)["options"], split)
         row["downstream"] = adapt.compare_folder(test, out / name)
@@ -169,6 +155,7 @@ def main(argv: Sequence[str]) -> None:
 
     out.mkdir(parents=True, exist_ok=True)
     with redirect_stdout(sys.stderr):
+        budget.train_autoencoder(flags)
         floor = real_targets(config, settings["split"], settings["inception"])
         for name in chosen or available:
             if name not in results["rows"]:

@@ -1,61 +1,72 @@
 """How soon do our defaults reach the FID that TorchCFM's OT flow has after ten minutes?
 
-TorchCFM trains in pixels, as it has no autoencoder, and is sampled with 20 Heun steps. Its clock counts training steps
-alone. Ours counts all of train.py, autoencoder included, for ever longer flows, which are sampled with --fast. It takes
-the flags of train.py.
+TorchCFM gets its usual loop: its UNet and its matcher on pixels in float32, with Adam, clipping and an average of the
+weights. Short trials on the validation split choose its width and rate. Its clock counts training steps alone. Ours
+counts the whole of train.py, from starting Python with an empty cache, for ever longer runs. It takes the flags of
+train.py, and needs: pip install --no-deps torchcfm POT
 
     python -m experiments.race --data DATA --size 32 --two-stage --out DIR
 """
 
-import os
+import copy
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from stochflow.baselines import command
-from torch import Tensor
+from torch import Tensor, nn
 
-from stochflow import cli, latents, metrics, sample, start, stopwatch, tasks, train
-from stochflow.cli import UserError
-from stochflow.config import Config, number
+from stochflow import cli, devices, latents, metrics, sample, start, tasks, train
+from stochflow.cli import UserError, need
+from stochflow.config import number
 
-from . import common, rival
+from . import common
 
-BATCH, LR, HEUN_STEPS = 16, 1e-3, 20
+BATCH, HEUN_STEPS = 16, 20
+SETTINGS = [(32, 3e-4), (32, 1e-3), (32, 3e-3), (64, 3e-4), (64, 1e-3)]  # TorchCFM's width and rate
+TRIAL = 0.1  # of its time, for each of those
 
 
-def train_rival(config: Config, seconds: float, out: Path, split: str) -> dict[str, Any]:
-    """Train TorchCFM for that long, write its outputs to `out`, and return its steps and seconds."""
-    with start.open_run(replace(config, vae="none", vae_steps=0, out=str(out / "run")), "torchcfm", signed=True) as run:
+def fit_torchcfm(sides: train.Sides, width: int, lr: float, seconds: float) -> tuple[nn.Module, int]:
+    """Train for that long. Returns the averaged weights, and the number of steps."""
+    matcher = need("torchcfm", "The race").ExactOptimalTransportConditionalFlowMatcher()
+    shape, attended = tuple(sides[0].shape), str(sides[0].shape[-1] + 1)  # no level but its middle has attention
+    unet = need("torchcfm.models.unet", "The race").UNetModel
+    model = unet(shape, width, 1, [1, 2, 2], num_head_channels=32, attention_resolutions=attended).to(devices.pick())
+    ema, optimiser = copy.deepcopy(model), torch.optim.Adam(model.parameters(), lr)
+    steps, end = 0, time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        x0, x1 = (side.take(torch.randint(len(side), (BATCH,))).nan_to_num() for side in sides)
+        t, x_t, velocity = matcher.sample_location_and_conditional_flow(x0, x1)
+        optimiser.zero_grad()
+        F.mse_loss(model(t, x_t), velocity).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimiser.step()
+        train.update_ema(ema, model, steps)
+        steps += 1
+    return ema, steps
+
+
+def run_torchcfm(flags: dict[str, Any], setting: tuple[int, float], seconds: float, out: Path, split: str) -> int:
+    """Train TorchCFM, write its outputs to `out`, and return its number of steps."""
+    config = tasks.configure(flags | {"vae": "none", "vae_steps": 0, "out": str(out / "run")})
+    with start.open_run(config, "torchcfm", signed=True) as run:
         codec = train.prepare_codec(run)
         sides = latents.encode_split(codec, run.dataset["train"], classes=())
         torch.manual_seed(config.seed)
-        model = rival.make_unet(sides[0].shape, width=32, multiples=(1, 2, 2), blocks=1, attention=0)
-        (step, ema), laps = rival.make_step(model, sides, BATCH, LR, ot=True), stopwatch.laps["torchcfm"]
-        spent = 0.0
-        while spent < seconds:
-            with stopwatch.lap("torchcfm"):
-                step()
-            spent += laps[-1]
+        ema, steps = fit_torchcfm(sides, *setting, seconds)
 
         @torch.no_grad()
         def move(x0: Tensor, *_: object) -> Tensor:
             return sample.last(sample.heun(lambda x, t: ema(t, x), x0, sample.linear_grid(HEUN_STEPS).to(x0.device)))
 
         command.translate_split(run, codec, move, out, {"method": "torchcfm", "nfe": 2 * HEUN_STEPS, "split": split})
-    return {"steps": len(laps), "seconds": spent}
-
-
-def train_ours(config: Config, out: Path) -> dict[str, Any]:
-    """The whole of train.py on the clock, from the files, with an empty cache."""
-    with mock.patch.dict(os.environ, STOCHFLOW_CACHE=str(out / "cache")), stopwatch.lap("train.py"):
-        train.train(replace(config, out=str(out)))
-    return {"steps": config.steps, "seconds": stopwatch.laps["train.py"][-1]}
+    return steps
 
 
 def main(argv: Sequence[str]) -> None:
@@ -65,20 +76,27 @@ def main(argv: Sequence[str]) -> None:
     out, split, inception, minutes = (flags.pop(name) for name in ("out", "split", "inception", "minutes"))
     if out.exists():
         raise UserError(f"--out {out} exists, and a resumed run would be timed too short. Choose another.")
-    config, rows = tasks.configure(flags), {}
+
+    def torchcfm(name: str, setting: tuple[int, float], seconds: float, split: str) -> dict[str, Any]:
+        steps = run_torchcfm(flags, setting, seconds, out / name, split)
+        return common.scores_of(out / name, inception) | {"steps": steps, "seconds": seconds}
+
     with redirect_stdout(sys.stderr):
         metrics.feature_extractor(inception)  # a missing download should not wait for the training
-        rows["TorchCFM"] = train_rival(config, 60 * minutes, out / "torchcfm", split)
-        rows["TorchCFM"] |= common.scores_of(out / "torchcfm", inception)
-        for steps in sorted({max(2, config.steps // share) for share in (12, 3, 1)}):
-            ours = train_ours(replace(config, steps=steps, epochs=None), out / f"ours-{steps}")
-            ours |= common.scores_of(common.sampled(out / f"ours-{steps}", split, fast=True), inception)
-            rows[f"stochflow, {steps} steps"] = ours
-            if ours["fid"] <= rows["TorchCFM"]["fid"]:
+        trials = {s: torchcfm(f"trial-{s[0]}-{s[1]:g}", s, TRIAL * 60 * minutes, "val") for s in SETTINGS}
+        best = min(trials, key=lambda setting: trials[setting]["fid"])
+        rows = {"TorchCFM": (theirs := torchcfm("torchcfm", best, 60 * minutes, split))}
+        for steps in sorted({max(2, tasks.configure(flags).steps // 2**halvings) for halvings in range(6)}):
+            run = out / f"ours-{steps}"
+            words = [*common.script("train"), *common.as_flags(flags | {"steps": steps, "out": run})]
+            ours = {"steps": steps, "seconds": common.time_command(words, cache=run / "cache")[0]}
+            rows[f"stochflow, {steps} steps"] = ours = ours | common.scores_of(common.sampled(run, split), inception)
+            if reached := ours["fid"] <= theirs["fid"]:
                 break
+    tried = {f"width {width}, rate {lr:g}": row for (width, lr), row in trials.items()}
+    print(common.markdown("TorchCFM on validation", tried, ["steps", "seconds", "fid"]))
     print(common.markdown("Method", rows, ["steps", "seconds", "fid", "matched"]))
-    reached = ours["fid"] <= rows["TorchCFM"]["fid"]
-    print(f"Reached in {ours['seconds'] / rows['TorchCFM']['seconds']:.0%} of its time." if reached else "Not reached.")
+    print(f"Reached in {ours['seconds'] / theirs['seconds']:.1%} of its time." if reached else "Not reached.")
 
 
 if __name__ == "__main__":

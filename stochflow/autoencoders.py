@@ -1,5 +1,6 @@
 """Which autoencoder does --vae name, and what is it trained on? `vae.load_or_train` does the training.
 
+linear          a lossless change of basis, with nothing to train
 train           ours: a small relative of kl-f4, trained on the run's images. It keeps nearly all their detail.
 compact         the same with a latent about as small as kl-f4's. Its decoder makes up the finest texture.
 kl-f4, taesd3   the published weights, as they are or fine-tuned for --vae-steps
@@ -22,7 +23,7 @@ from stochflow.normalisation import Scale, normalise
 from stochflow.pretrained import weights
 from stochflow.transforms import repeat_channels
 
-OURS = ("train", "compact")
+OURS = ("linear", "train", "compact")
 NAMES = (*OURS, "none", "kl-f4", "kl-f4-scratch", "taesd3")
 SEED = 0  # not --seed: runs with different seeds share one autoencoder
 
@@ -60,6 +61,11 @@ class TrainingImages:
     @property
     def size(self) -> int:
         return self.split["target"].shape[-1]
+
+    def examples(self) -> Tensor:
+        """A seeded batch on the CPU to take statistics from: 256 images, or fewer if they are large."""
+        torch.manual_seed(SEED)
+        return self.draw(max(2, min(256, 2**22 // (self.channels * self.size**2)))).cpu()
 
     def draw(self, count: int) -> Tensor:
         """A random batch on the device, half of it from each side."""

@@ -54,7 +54,7 @@ def option(default: Any, help: str, **flag: Any) -> Any:
 COUNT, AMOUNT, FRACTION = number(int, 1), number(float, 0), number(float, 0, 1)
 
 # The default --vae-steps for each --vae.
-VAE_STEPS = {"train": 600, "compact": 600, "kl-f4-scratch": 100_000, "kl-f4": 0, "taesd3": 0}
+VAE_STEPS = {"linear": 0, "train": 600, "compact": 600, "kl-f4-scratch": 100_000, "kl-f4": 0, "taesd3": 0}
 
 
 @dataclass(frozen=True)
@@ -100,25 +100,31 @@ class Config:
     )
     coupling: str = option("ot", "which source meets which target", choices=["independent", "grouped", "paired", "ot"])
 
-    vae: str = option("train", "the autoencoder: train, compact, none (pixels), kl-f4, kl-f4-scratch, taesd3 or a file")
+    vae: str = option(
+        "linear", "the autoencoder: linear, train, compact, none (pixels), kl-f4, kl-f4-scratch, taesd3 or a file"
+    )
     vae_steps: int = option(
         0, "its training steps (default: 600 for train and compact, none for published weights)", type=number(int, 0)
     )
     vae_width: int | None = option(None, "its channels at full resolution (default: by size)", type=number(int, 4))
 
-    steps: int = option(3000, "the flow's training steps, both stages together", type=COUNT)
+    steps: int = option(2500, "the flow's training steps, both stages together", type=COUNT)
     epochs: int | None = option(None, "passes over the targets, in place of --steps", type=COUNT)
-    width: int | None = option(None, "the UNet's channels at its finest level (default: by size)", type=number(int, 4))
-    batch: int = option(32, "images in a step, on all GPUs together", type=COUNT)
+    width: int | None = option(
+        None,
+        "the UNet's channels at its finest level (default: by size); 128 or more gives the papers' kind",
+        type=number(int, 4),
+    )
+    batch: int = option(64, "images in a step, on all GPUs together", type=COUNT)
     accumulate: int = option(1, "work through each batch in this many parts, to save memory", type=COUNT)
-    lr: float = option(2e-3, "AdamW's learning rate", type=number(float, 1e-12))
-    weight_decay: float = option(0.5, "AdamW's weight decay; strong, because data are few", type=AMOUNT)
+    lr: float = option(3e-3, "AdamW's learning rate", type=number(float, 1e-12))
+    weight_decay: float = option(0.05, "AdamW's weight decay", type=AMOUNT)
     save_every: int = option(250, "steps between checkpoints", type=COUNT)
     seed: int = option(0, "seed of the flow's weights, batches and noise", type=number(int, 0))
 
     # What sample.py uses unless told otherwise. A preset may set them; they have no flags here.
-    solver: str = "heun"
-    solver_steps: int = 50
+    solver: str = "midpoint"
+    solver_steps: int = 4
     kappa: float = 0.0
 
     # The parts of a folder, such as "testA", that were taken from its training images. A resumed run keeps them.

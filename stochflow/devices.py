@@ -1,11 +1,13 @@
-"""Where the tensors live, and what makes a GPU fast. On a CPU, most of this does nothing.
+"""Where the tensors live, and what makes that device fast.
 
 A GPU works through a queue while Python runs ahead and fills it. Whatever asks for a value (`.item()`, `if tensor`,
 a plain copy from the CPU) waits for the queue to drain and leaves the GPU idle, so a training step does none of that.
 Only the OT coupling waits, once a pool.
 """
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
@@ -40,11 +42,30 @@ def place(network: Network) -> Network:
     return network.to(pick(), memory_format=layout)  # type: ignore[call-overload]
 
 
-def mixed_precision() -> AbstractContextManager[Any]:
-    """Convolutions and attention in bf16. It has float32's range, so the loss needs no scaling."""
-    if pick().type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
-        return torch.autocast("cuda", torch.bfloat16)
-    return nullcontext()
+@cache
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware multiplies in bf16 itself. Emulated, it would be slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def mixed_precision(enabled: bool = True) -> AbstractContextManager[Any]:
+    """Convolutions and attention in bf16, where that is faster. It has float32's range, so no loss needs scaling."""
+    if not has_bf16(pick()):
+        return nullcontext()
+    return torch.autocast(pick().type, torch.bfloat16, enabled, cache_enabled=False)  # weights change within it
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Convolutions in true float32, for pixels themselves: bf16 would round them to 8 bits, and TF32 to 11."""
+    allowed, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        with mixed_precision(False):
+            yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = allowed
 
 
 def compiled(network: nn.Module, steps: int) -> Any:

@@ -1,8 +1,10 @@
 """Between images in their own units and the space in which the flow runs.
 
-    pixels -> normalised by their domain's statistics -> autoencoder -> standardised latents
+    pixels -> normalised by their domain's statistics -> autoencoder -> centred and scaled latents
 
-The injected noises are measured against data of unit variance, which is why each latent channel is standardised.
+The injected noises are measured against data of unit variance. But our autoencoders' channels range from the picture
+itself to its faintest detail, and unit variance in each would give both the same weight, in the loss and in the noise.
+So they are whitened halfway: divided by the root of their deviation, and then all by one number.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,7 +23,7 @@ from stochflow.data import Images, Split, in_memory
 from stochflow.normalisation import Scale, denormalise, normalise
 from stochflow.transforms import repeat_channels
 
-LEAST_STD = 1e-3  # a channel that holds nothing but rounding errors must not be blown up to unit variance
+LEAST_STD = 1e-3  # a channel that holds nothing but rounding errors must not be blown up
 LEAST_VALID = 0.05  # share of a side's latent positions that must be free of no-data
 STATISTICS_FROM = 256  # images a side
 
@@ -43,7 +45,7 @@ class Codec:
     scales: dict[str, Scale]  # for "source" and "target"
     channels: int  # a side with fewer has its own repeated
     mean: Tensor  # of each channel of the latents
-    std: Tensor
+    std: Tensor  # what each is divided by
     vae: Autoencoder | None = None  # None: the flow runs on pixels
 
     def state(self) -> CodecState:
@@ -59,6 +61,7 @@ class Latents:
     x: Tensor  # (turns, N, C, H, W), on the GPU or mapped from the disk; NaN for no-data
     labels: Tensor  # (N,) numbers on the CPU, as are the groups
     groups: Tensor
+    std: Tensor | float = 1.0  # the codec's, on the device
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -67,6 +70,10 @@ class Latents:
     def shape(self) -> torch.Size:
         """(C, H, W) of one latent."""
         return self.x.shape[2:]
+
+    def unwhitened(self, indices: Tensor) -> Tensor:
+        """Those images' latents before whitening, with 0 for no-data. Our own keep the pixels' distances."""
+        return (self.take(indices) * self.std).nan_to_num()
 
     def take(self, indices: Tensor, turn: int = 0) -> Tensor:
         """Those images' latents on the device, under one of the eight flips and rotations."""
@@ -110,8 +117,10 @@ def encode_for_training(codec: Codec, pixels: Tensor, side: str) -> Tensor:
     return nodata.mark_latents(encode(codec, pixels, side), pixels, codec.vae.factor if codec.vae else 1)
 
 
-def fit_codec(scales: dict[str, Scale], channels: int, vae: Autoencoder | None, train: Split) -> Codec:
-    """A codec whose latents have zero mean and unit variance in each channel, over both sides' training images."""
+def fit_codec(
+    scales: dict[str, Scale], channels: int, vae: Autoencoder | None, train: Split, whitening: float
+) -> Codec:
+    """A codec whose latents have a mean variance of 1, after each channel is divided by its deviation ** whitening."""
     codec = Codec(scales, channels, torch.tensor(0.0), torch.tensor(1.0), vae)
     if vae is None:
         return codec
@@ -126,7 +135,9 @@ def fit_codec(scales: dict[str, Scale], channels: int, vae: Autoencoder | None, 
                 "learned from. Train on the pixels themselves, with --vae none."
             )
     std, mean = torch.std_mean(torch.cat(found), dim=0)
-    return replace(codec, mean=mean[:, None, None], std=std[:, None, None].clamp(min=LEAST_STD))
+    std = std.clamp(min=LEAST_STD)
+    divisor = std**whitening * (std ** (1 - whitening)).square().mean().sqrt()
+    return replace(codec, mean=mean[:, None, None], std=divisor[:, None, None])
 
 
 def encode_all(codec: Codec, split: Split, flips: bool = False) -> Tensor:
@@ -157,7 +168,7 @@ def encode_split(codec: Codec, split: Split, classes: Sequence[str], flips: bool
 
     def describe(x: Tensor, images: Images) -> Latents:
         groups = torch.tensor([number[images.groups.get(name, "")] for name in images.names])
-        return Latents(x, class_labels.numbers(images, classes), groups)
+        return Latents(x, class_labels.numbers(images, classes), groups, devices.send(codec.std))
 
     return describe(x0, sources), describe(x1, targets)
 

@@ -9,8 +9,8 @@ COMMANDS = [
     "train", "sample", "metrics", "shells", "floweo.adapt", "floweo.scene",
     "baselines.bridge", "baselines.cyclegan", "baselines.ddib", "baselines.pix2pix", "baselines.sdedit",
     "baselines.stegogan", "baselines.unsb",
-    "experiments.ablation", "experiments.bench", "experiments.compare", "experiments.few_steps", "experiments.floweo",
-    "experiments.race", "experiments.references", "experiments.scale",
+    "experiments.ablation", "experiments.bench", "experiments.compare", "experiments.floweo",
+    "experiments.race", "experiments.references",
 ]  # fmt: skip
 
 

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from stochflow import checkpoints, processes, stopwatch, storage
+from stochflow import checkpoints, processes, storage
 from stochflow.cli import UserError, note
 from stochflow.runs import Run
 from stochflow.storage import seed_from
@@ -63,8 +63,7 @@ def count_steps(
     ):
         for step in steps:
             torch.manual_seed(seed_from(seed, label, step))
-            with stopwatch.lap(label):
-                yield step
+            yield step
             bar.update()
             stop = max(received, default=0)
             stop = stop if alone else processes.largest(stop)

@@ -11,6 +11,7 @@ It only ever shows one call's work. An earlier call's files move to earlier/1, e
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -23,7 +24,7 @@ from filelock import FileLock
 from torch import Tensor
 from tqdm import tqdm
 
-from stochflow import privacy, stopwatch, transforms
+from stochflow import privacy, transforms
 from stochflow.cli import UserError, command, note
 from stochflow.data import Domain, Images, Split
 from stochflow.formats import viewable, with_nan, write_image
@@ -106,7 +107,9 @@ def write_all(
     }
     originals = {path for images in [*sources, *(split or {}).values()] for path in images.paths()}
     with privacy.as_private_as(originals, out), fresh(out, record) as folder:
-        files, first = write_set(folder, "generated", names, timed(generated, len(names)), domain.black_white)
+        files, first = write_set(
+            folder, "generated", names, with_progress(generated, len(names), record), domain.black_white
+        )
         classes = {"generated": {files[n]: x.labels[n] for x in sources for n in x.names if n in x.labels}}
         if split:
             for kind, images in split.items():
@@ -124,17 +127,15 @@ def write_all(
         print(f"Picture: {out / 'grid.png'}\nNext:    {command('metrics', out)}")
 
 
-def timed(generated: Iterable[Images], total: int) -> Iterator[Images]:
-    """The same batches, under a progress bar and on the stopwatch."""
-    batches = iter(generated)
+def with_progress(generated: Iterable[Images], total: int, record: dict[str, Any]) -> Iterator[Images]:
+    """The same batches, under a progress bar. The time that it takes to make them goes into the record."""
+    record["seconds"], began = 0.0, time.perf_counter()
     with tqdm(desc="translating", total=total, unit="image") as bar:
-        while True:
-            with stopwatch.lap("translating"):
-                batch = next(batches, None)
-            if batch is None:
-                return
+        for batch in generated:
+            record["seconds"] += time.perf_counter() - began
             yield batch
             bar.update(len(batch))
+            began = time.perf_counter()
 
 
 def write_set(

@@ -14,9 +14,13 @@ OPTIONS = ("solver", *NUMBERS, "fast", "reverse")
 
 def add_solver_flags(flags: argparse.ArgumentParser, solvers: Sequence[str]) -> None:
     """The flags that every command has which follows a flow."""
-    flags.add_argument("--solver", choices=solvers, help="default: heun, or euler for a paired run")
-    flags.add_argument("--steps", type=COUNT, help="of the solver (default: 50, or 10 for a paired folder)")
-    flags.add_argument("--kappa", type=AMOUNT, help="of the sigmoid time grid (default: 0, linear; 10 for pairs)")
+    flags.add_argument("--solver", choices=solvers, help="default: midpoint, or euler for a paired run")
+    flags.add_argument(
+        "--steps",
+        type=COUNT,
+        help="of the solver (default: as few as the run's noise allows; 50 with another --solver)",
+    )
+    flags.add_argument("--kappa", type=AMOUNT, help="of the sigmoid time grid (default: 0, which is linear)")
     flags.add_argument("--fast", action="store_true", help="4 NFE: two midpoint steps, or four of Euler for pairs")
     flags.add_argument("--seed", type=NUMBERS["seed"], help="of the noise (default: 0)")
 
@@ -54,6 +58,8 @@ def resolve(trained: Mapping[str, Any], given: Mapping[str, Any], solvers: Seque
         options["solver"], options["steps"] = ("euler", 4) if trained["coupling"] == "paired" else ("midpoint", 2)
     if options.get("guidance", 1) != 1 and not trained["classes"]:
         raise UserError("--guidance needs a run that was trained with --classes.")
+    if options.get("solver", trained["solver"]) != trained["solver"]:  # the run's few steps suit only its own solver
+        options.setdefault("steps", 50)
     own = {"solver": "solver", "steps": "solver_steps", "kappa": "kappa", "noise": "source_noise"}
     return {name: trained[stored] for name, stored in own.items()} | options
 

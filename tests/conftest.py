@@ -21,7 +21,8 @@ ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "image-cases"
 FILE_CASES = ROOT / "tests" / "file-cases"
 ORACLES = json.loads((ROOT / "tests" / "oracles.json").read_text())
-TINY = ["--width", "8", "--vae-width", "4", "--vae-steps", "4", "--batch", "4", "--steps", "6"]
+TINY = ["--width", "8", "--batch", "4", "--steps", "6"]
+TRAINED_VAE = ["--vae", "train", "--vae-width", "4", "--vae-steps", "4"]
 
 
 @pytest.fixture(autouse=True)
@@ -123,7 +124,7 @@ def run(tmp_path_factory):
     root = tmp_path_factory.mktemp("trained")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STOCHFLOW_CACHE", str(root / "cache"))
-        return fit("--data", make_folder(root / "data"), "--out", root / "run", "--two-stage", 0.5)
+        return fit("--data", make_folder(root / "data"), "--out", root / "run", "--two-stage", 0.5, *TRAINED_VAE)
 
 
 @pytest.fixture

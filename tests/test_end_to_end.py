@@ -94,7 +94,7 @@ def test_the_installed_command_does_what_the_scripts_do(way, folder, tmp_path):
 @pytest.mark.skipif("STOCHFLOW_TEST_DATA" not in os.environ, reason="set STOCHFLOW_TEST_DATA to a folder with sdss/")
 def test_a_short_run_beats_doing_nothing_on_real_galaxies(tmp_path):
     data = Path(os.environ["STOCHFLOW_TEST_DATA"]) / "sdss"
-    run = train.main(["--data", str(data), "--size", "32", "--two-stage", "--vae-steps", "200", "--steps", "1500"])
+    run = train.main(["--data", str(data), "--size", "32", "--two-stage", "--steps", "500"])
     sample.main([str(run), "--out", "val", "--split", "val", "--steps", "10"])
     scores = metrics.score({kind: tmp_path / "val" / kind for kind in ("generated", "target", "source")}, "torchvision")
     assert scores["fid"] < 0.8 * scores["fid_source"]

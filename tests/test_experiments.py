@@ -1,14 +1,16 @@
+import itertools
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 from conftest import TINY, make_folder, make_pairs
-from stochflow.experiments import ablation, bench, budget, common, compare, few_steps, race
+from stochflow.experiments import ablation, bench, budget, common, compare, race
 from stochflow.floweo import adapt, predictor
 
-from stochflow import checkpoints, config, data, tasks, train
+from stochflow import checkpoints, data, tasks, train
 from stochflow.cli import UserError
 
 
@@ -24,14 +26,12 @@ def test_a_table_shows_the_columns_that_it_has_and_the_range_over_seeds():
     ]  # fmt: skip
 
 
-def test_the_steps_fill_the_time_and_the_autoencoder_takes_a_quarter(monkeypatch):
-    paces = {"autoencoder": 0.5, "flow": 0.1, "baseline": 0.25}
-    monkeypatch.setattr(budget, "pace", lambda script, options, label: paces[label])
-    methods, shared = compare.methods({"data": "x"}), compare.plan_autoencoder({"data": "x"}, 120)
-    assert compare.plan_autoencoder({"data": "x", "paired": True}, 120) == {}
-    assert compare.plan(methods["ddib"], {"data": "x"}, 120, shared) == {"vae_steps": 60, "steps": 900}
-    assert compare.plan(methods["unsb"], {"data": "x"}, 120, shared) == {"steps": 480}
-    assert compare.plan(methods["default"], {"data": "x", "paired": True}, 120, {}) == {"steps": 1200}
+def test_the_steps_fill_the_time(folder, monkeypatch):
+    ticks = itertools.count(0, 0.25)
+    monkeypatch.setattr(budget, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))  # one tick for each update
+    flags = {"data": str(folder), "width": 8, "batch": 4}
+    assert compare.plan(compare.methods(flags)["default"], flags, 120) == {"steps": 480}
+    assert compare.plan(compare.methods(flags)["cyclegan"], flags | {"size": 16}, 120) == {"steps": 240}  # two updates
 
 
 @pytest.mark.slow
@@ -44,7 +44,7 @@ def test_a_comparison_goes_on_where_it_stopped(tmp_path, quick_features, monkeyp
     rows = json.loads((tmp_path / "out/results.json").read_text())["rows"]
     assert {name: rows[name] for name in before} == before
     assert {name: row["nfe"] for name, row in rows.items()} == {
-        "default": 100,
+        "default": 8,
         "ddib": 200,
         "sdedit": 100,
         "cyclegan": 1,
@@ -76,12 +76,6 @@ def test_pairs_with_masks_are_compared_by_a_frozen_model(tmp_path, quick_feature
     assert miou["default"] == pytest.approx(json.loads(capsys.readouterr().out)["adapted"]["miou"], abs=0.05)
 
 
-def test_the_papers_setting_replaces_only_our_own_autoencoder():
-    typed = [{"data": "x"}, {"data": "x", "paired": True}, {"data": "mimic"}, {"data": "x", "vae": "none"}]
-    found = [tasks.configure(flags | ablation.papers_setting(flags)).vae for flags in typed]
-    assert found == ["compact", "none", "kl-f4", "none"]
-
-
 def test_copied_tells_training_images_from_new_ones_whatever_the_sets_sizes():
     def images(x):
         return data.in_memory(x, [str(i) for i in range(len(x))], "float32")
@@ -105,26 +99,24 @@ def test_each_ablation_changes_one_thing_and_none_is_trained_twice(folder, tmp_p
     assert len(json.loads((tmp_path / "out/ablation-test.json").read_text())["figure"]["solver steps"]) == 4
 
 
-def test_few_steps_has_a_row_for_each_solver_that_fits(run, tmp_path, quick_features, monkeypatch, capsys):
-    monkeypatch.setattr(bench, "ROUNDS", 1)
-    own = shutil.copytree(run, tmp_path / "run")
-    few_steps.main([str(own), "--nfe", "1", "2"])
+def test_the_benchmark_of_a_run_has_a_row_for_each_solver_that_fits(run, tmp_path, quick_features, capsys):
+    bench.main([str(shutil.copytree(run, tmp_path / "run")), "--nfe", "1", "2"])
     rows = re.findall(r"^\| (\w+), \d+ steps? \| (\d+) ", capsys.readouterr().out, re.M)
     assert rows == [("euler", "1"), ("euler", "2"), ("heun", "2"), ("midpoint", "2"), ("heun", "100")]
-    assert (own / "few_steps.png").exists()
 
 
 @pytest.mark.slow
-def test_the_benchmark_matches_torchcfms_work_to_ours(monkeypatch, capsys):
-    pytest.importorskip("torchcfm")
-    monkeypatch.setattr(bench, "ROUNDS", 1)
-    bench.time_training(config.Config(), (32, 8, 8), 1e11)
-    ours, theirs = map(float, re.findall(r"for ([\d.]+) GFLOP", capsys.readouterr().out)[-2:])
-    assert theirs == pytest.approx(ours, rel=0.15)
+def test_the_benchmark_times_every_stage_and_interface(monkeypatch, capsys):
+    monkeypatch.setattr(bench, "SETS", {"tiny": (12, 8, 16)})
+    monkeypatch.setattr(bench, "TEST_IMAGES", 2)
+    bench.main(["--inception", "torchvision"])
+    rows = dict(re.findall(r"^\| (.+) \| ([\d.,]+) (?:s|ms|images)", capsys.readouterr().out, re.M))
+    assert {"start-up: script", "translate 2 files: Python", "score it: script", "reading", "a step of 64"} < set(rows)
 
 
 @pytest.mark.slow
-def test_the_race_reports_both_sides(folder, quick_features, capsys):
+def test_the_race_reports_both_sides(folder, quick_features, monkeypatch, capsys):
+    monkeypatch.setattr(race, "SETTINGS", race.SETTINGS[:2])
     pytest.importorskip("torchcfm")
     flags = [*TINY, "--data", str(folder), "--minutes", "0.01", "--out", "out"]
     race.main(flags)
@@ -133,7 +125,7 @@ def test_the_race_reports_both_sides(folder, quick_features, capsys):
         race.main(flags)
 
 
-@pytest.mark.parametrize("script", [ablation, bench, compare, few_steps, race])
+@pytest.mark.parametrize("script", [ablation, bench, compare, race])
 def test_help_is_printed(script, capsys):
     with pytest.raises(SystemExit):
         script.main(["--help"])

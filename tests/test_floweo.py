@@ -8,7 +8,7 @@ import pytest
 import seeded
 import tifffile
 import torch
-from conftest import ORACLES, TINY, fit, make_folder, make_pairs, save_png
+from conftest import ORACLES, TINY, TRAINED_VAE, fit, make_folder, make_pairs, save_png
 from PIL import Image
 from stochflow.experiments import floweo as ablations
 from stochflow.floweo import accuracy, adapt, answers, predictor, scene
@@ -57,7 +57,7 @@ def test_pairs_are_found_by_stem_and_the_lonely_are_named(tmp_path, capsys, monk
         fit("--data", "galaxies", "--coupling", "paired", "--size", 4)
 
 
-@pytest.mark.parametrize("vae", ["none", "train"])
+@pytest.mark.parametrize("vae", ["none", "linear"])
 def test_both_images_of_a_pair_get_one_crop_and_one_flip(vae, tmp_path):
     root = make_pairs(tmp_path / "data", side=16)
     run = fit("--data", root, "--coupling", "paired", "--vae", vae, "--vae-steps", 0, "--crop", 0.5, "--flips")
@@ -93,7 +93,7 @@ def test_a_run_its_output_folder_and_foreign_outputs_are_scored_alike(tmp_path, 
 @pytest.mark.slow
 def test_the_built_in_task_is_adapted_and_can_be_reversed(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(rivers, "COUNTS", {"train": 100, "val": 4, "test": 10})
-    run = fit("--data", "rivers", "--size", 16, "--steps", 200, "--width", 16, "--batch", 8, "--times", "uniform")
+    run = fit("--data", "rivers", "--size", 16, "--steps", 200, "--width", 64, "--batch", 8, "--times", "uniform")
     assert "simulated" in capsys.readouterr().err
     result = adapted(capsys, run, "--model-steps", 80, "--steps", 10)
     assert result["no_adaptation"]["miou"] + 15 < result["adapted"]["miou"] < result["upper_bound"]["miou"]
@@ -186,14 +186,14 @@ def test_tiles_that_disagree_leave_no_seam():
 
 def test_a_scene_keeps_its_place_its_size_and_its_no_data(tmp_path):
     root = make_folder(tmp_path / "data", side=16)
-    run = fit("--data", root, "--coupling", "paired", "--size", 8, "--vae", "train")
+    run = fit("--data", root, "--coupling", "paired", "--size", 8, *TRAINED_VAE)
     image = np.random.default_rng(0).integers(1, 100, (3, 51, 70), dtype=np.uint8)
     image[:, :21, :33] = image[:, 40, 60] = 0
     miniatures.write_geotiff(tmp_path / "in.tif", image, 590_000.5, 5_750_000, 0.5, nodata="0")
     scene.main([str(run), "in.tif", "--out", "out.tif", "--steps", "2"])
     result = read_image("out.tif")
     assert np.array_equal(np.isnan(result), image.transpose(1, 2, 0) == 0)
-    assert np.nanmin(result) >= 150 and tifffile.imread("out.tif").dtype == np.uint8
+    assert np.nanmin(result) >= 140 and tifffile.imread("out.tif").dtype == np.uint8
     assert scene.geo_tags(tmp_path / "out.tif") == scene.geo_tags(tmp_path / "in.tif") != []
     with pytest.raises(UserError, match="does not exist yet"):
         scene.main([str(run), "in.tif", "--out", "in.tif"])

@@ -81,7 +81,21 @@ def mean_radius(folder):
 
 def test_train_sample_score_on_the_built_in_task(monkeypatch, quick_features, capsys):
     monkeypatch.setattr(galaxies, "COUNTS", {"train": 256, "val": 4, "test": 24})
-    run = fit("--data", "galaxies", "--two-stage", "--size", 16, "--steps", 300, "--width", 32, "--batch", 16)
+    run = fit(
+        "--data",
+        "galaxies",
+        "--two-stage",
+        "--size",
+        16,
+        "--vae-steps",
+        4,
+        "--steps",
+        300,
+        "--width",
+        32,
+        "--batch",
+        16,
+    )
     printed = capsys.readouterr()
     assert "simulated" in printed.err
     assert all(text in printed.out for text in ("source noise", "coupling", str(run / "samples.png"), "Next:"))

@@ -36,8 +36,11 @@ def gradient(run):
 
 
 def assert_alike(run, other):
-    assert (gradient(run) - gradient(other)).norm() < 1e-3 * gradient(run).norm()
-    torch.testing.assert_close(checkpoints.load(run)["losses"], checkpoints.load(other)["losses"])
+    rounding = 1e-2 if devices.has_bf16(torch.device("cpu")) else 1e-3  # each part's gradient is rounded by itself
+    assert (gradient(run) - gradient(other)).norm() < rounding * gradient(run).norm()
+    torch.testing.assert_close(
+        checkpoints.load(run)["losses"], checkpoints.load(other)["losses"], rtol=rounding / 100, atol=1e-5
+    )
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, TINY, contents, fit, make_folder, save_png, stop_after
+from conftest import ROOT, TINY, TRAINED_VAE, contents, fit, make_folder, save_png, stop_after
 from filelock import FileLock
 
 import stochflow
@@ -33,7 +33,7 @@ def samples(run, out):
 
 
 def test_a_run_stopped_after_every_step_equals_an_unbroken_one(folder, tmp_path, monkeypatch):
-    flags = ["--data", folder, "--two-stage", 0.5]
+    flags = ["--data", folder, "--two-stage", 0.5, *TRAINED_VAE]
     whole = fit(*flags, "--out", "whole")
     monkeypatch.setenv("STOCHFLOW_CACHE", str(tmp_path / "another cache"))
     for number in [signal.SIGINT, signal.SIGTERM] * 5:  # four steps of the autoencoder, then six of the flow
@@ -136,7 +136,7 @@ def test_a_damaged_or_newer_checkpoint_is_named(tmp_path):
 def test_twenty_kills_at_random_moments_lose_nothing(folder, tmp_path):
     """Each kill comes a random time after a save, and the run saves at every step, so many land within one."""
     command = [sys.executable, str(ROOT / "train.py"), *TINY, "--data", str(folder), "--two-stage", "0.3"]
-    command += ["--vae-steps", "40", "--steps", "200", "--save-every", "1"]
+    command += [*TRAINED_VAE, "--vae-steps", "40", "--steps", "200", "--save-every", "1"]
     subprocess.run([*command, "--out", "whole"], check=True, capture_output=True)
     environment, rng = os.environ | {"STOCHFLOW_CACHE": str(tmp_path / "own")}, random.Random(0)
 
@@ -210,7 +210,7 @@ def test_sampling_a_stopped_run_says_how_far_it_got(folder, tmp_path, capsys):
     stop_after(2, fit, "--data", folder, "--vae", "none", "--out", "run")
     samples("run", tmp_path / "out")
     assert "has reached step 2 of 6" in capsys.readouterr().err
-    stop_after(1, fit, "--data", folder, "--vae", "train", "--out", "early")
+    stop_after(1, fit, "--data", folder, *TRAINED_VAE, "--out", "early")
     with pytest.raises(UserError, match="stopped before its first"):
         samples("early", tmp_path / "out")
 

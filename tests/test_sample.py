@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import tifffile
-from conftest import CASES, contents, fit, make_folder, save_png, stop_after
+from conftest import CASES, TRAINED_VAE, contents, fit, make_folder, save_png, stop_after
 from PIL import Image
 
 from stochflow import read_image, sample
@@ -77,7 +77,7 @@ def test_inputs_of_another_kind_are_refused(run):
         translate(run, "--input", "strip.npy")
 
 
-@pytest.mark.parametrize("vae", ["train", "none"])
+@pytest.mark.parametrize("vae", ["linear", "train", "none"])
 @pytest.mark.parametrize(("source", "target"), [((1, "float32"), (5, "uint16")), ((3, "uint8"), (1, "float32"))])
 def test_outputs_have_the_targets_units_depth_and_channels(source, target, vae, tmp_path):
     rng = np.random.default_rng(0)
@@ -88,7 +88,7 @@ def test_outputs_have_the_targets_units_depth_and_channels(source, target, vae, 
             if dtype == "float32":
                 image[0, 0, 0] = np.nan
             tifffile.imwrite(f"data/train{side}/{i}.tif", image, photometric="minisblack")
-    translate(fit("--data", "data", "--vae", vae))
+    translate(fit("--data", "data", *TRAINED_VAE, "--vae", vae))
     images = np.stack([read_image(path) for path in (tmp_path / "out/generated").iterdir()])
     assert images.shape == (2, 10, 10, target[0])
     assert {tifffile.imread(path).dtype.name for path in (tmp_path / "out/generated").iterdir()} == {target[1]}

@@ -3,11 +3,12 @@ from itertools import islice
 
 import pytest
 import torch
-from conftest import fit, numbered, save_png
+from conftest import TRAINED_VAE, fit, numbered, save_png
 
-from stochflow import checkpoints, interpolants, latents, read_image, sample, start, tasks, train, vae
+from stochflow import checkpoints, data, devices, interpolants, latents, read_image, sample, start, tasks, train, vae
 from stochflow.cli import UserError
 from stochflow.config import Config
+from stochflow.normalisation import Scale
 
 
 @pytest.mark.parametrize("stage_one", [False, True])
@@ -76,8 +77,41 @@ def test_latents_are_standardised(run):
     assert x.std() == pytest.approx(1, abs=0.02)
 
 
+def test_latents_are_whitened_halfway_and_coupled_by_their_distance_in_pixels():
+    x = torch.randn(2, 64, 3, 16, 16).cumsum(3).cumsum(4)
+    split = {side: data.simulated(pixels, side) for side, pixels in zip(("source", "target"), x, strict=True)}
+    linear, scale = vae.LinearAutoencoder(3, 48), Scale(*torch.tensor([0, 10, -1e9, 1e9]).double().view(4, 1, 1, 1))
+    linear.fit(x[0])
+    codec = latents.fit_codec(dict.fromkeys(split, scale), 3, devices.place(linear), split, whitening=0.5)
+    raw = linear.encode(devices.send(x.flatten(0, 1)) / 10).std(dim=(0, 2, 3)).cpu()
+    spread = latents.encode_all(codec, split)[0].std(dim=(0, 2, 3)).cpu()
+    torch.testing.assert_close(spread, (raw / raw.mean()).sqrt(), rtol=1e-3, atol=0)
+    sources, targets = latents.encode_split(codec, split, [])
+    ours = torch.cdist(*(side.unwhitened(torch.arange(64)).flatten(1).cpu() for side in (sources, targets)))
+    assert torch.corrcoef(torch.stack([ours.flatten(), torch.cdist(*x.flatten(2)).flatten()]))[0, 1] > 0.999
+
+
+@pytest.mark.parametrize(
+    ("flags", "given", "nfe"),
+    [
+        ({"data": "x"}, {}, 8),
+        ({"data": "x", "source_noise": 1}, {}, 20),
+        ({"data": "x"}, {"solver": "stochastic-heun"}, 100),
+        ({"data": "mimic"}, {}, 100),
+        ({"data": "reben"}, {}, 50),
+    ],
+)
+def test_the_default_sampler_takes_as_many_evaluations_as_the_noise_calls_for(flags, given, nfe):
+    assert sample.choose_sampler(vars(tasks.configure(flags)), given).nfe == nfe
+
+
+def test_folders_get_the_linear_autoencoder_and_the_galaxies_a_trained_one():
+    typed = [{"data": "x"}, {"data": "x", "paired": True}, {"data": "galaxies"}, {"data": "mimic"}]
+    assert [tasks.configure(flags).vae for flags in typed] == ["linear", "linear", "train", "kl-f4"]
+
+
 def test_the_compact_autoencoder_has_four_channels_and_serves_another_run(folder):
-    usual, compact = fit("--data", folder), fit("--data", folder, "--vae", "compact")
+    usual, compact = fit("--data", folder, *TRAINED_VAE), fit("--data", folder, *TRAINED_VAE, "--vae", "compact")
     again = fit("--data", folder, "--vae", compact / "autoencoder.pt")
     found = [checkpoints.load(run) for run in (usual, compact, again)]
     assert [checkpoint["unet"]["channels"] for checkpoint in found] == [32, 4, 4]
@@ -93,16 +127,16 @@ def test_autoencoder_and_latents_are_shared_until_the_data_changes(folder, tmp_p
     def counts():
         return len(trained), len(list((tmp_path / "cache/latents").glob("*.f32"))) / 2  # training and validation
 
-    first = fit("--data", folder, "--steps", 1)
-    fit("--data", folder, "--steps", 1, "--seed", 1, "--coupling", "independent")
-    fit("--data", folder, "--steps", 1, "--vae", first / "autoencoder.pt")
+    first = fit("--data", folder, *TRAINED_VAE, "--steps", 1)
+    fit("--data", folder, *TRAINED_VAE, "--steps", 1, "--seed", 1, "--coupling", "independent")
+    fit("--data", folder, *TRAINED_VAE, "--steps", 1, "--vae", first / "autoencoder.pt")
     assert counts() == (1, 1)
     for path in (folder / "trainB").iterdir():
         save_png(path, 255 - read_image(path))
-    assert fit("--data", folder, "--steps", 1) != first
+    assert fit("--data", folder, *TRAINED_VAE, "--steps", 1) != first
     assert counts() == (2, 2)
-    fit("--data", folder, "--steps", 1, "--size", 4)
-    fit("--data", folder, "--steps", 1, "--vae", first / "autoencoder.pt")
+    fit("--data", folder, *TRAINED_VAE, "--steps", 1, "--size", 4)
+    fit("--data", folder, *TRAINED_VAE, "--steps", 1, "--vae", first / "autoencoder.pt")
     assert counts() == (3, 4)
 
 

@@ -14,6 +14,8 @@ from stochflow.data import Dataset
 from stochflow.duplicates import mark_duplicates
 from stochflow.tasks import folder
 
+WEAK_NOISE = 0.3  # up to this, the default sampler's few steps are enough
+
 MODULES = {found.name: importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)}
 TASKS = {name: module for name, module in MODULES.items() if hasattr(module, "PRESET") and module is not folder}
 
@@ -28,11 +30,13 @@ def configure(flags: dict[str, Any]) -> Config:
     preset = dict(TASKS[flags["data"]].PRESET if flags["data"] in TASKS else folder.PAIRED if paired else folder.PRESET)
     if "steps" in flags:
         preset.pop("epochs", None)
-    if flags.get("vae") in VAE_STEPS and flags["vae"] != preset.get("vae", "train"):
+    if flags.get("vae") in VAE_STEPS and flags["vae"] != preset.get("vae", Config.vae):
         preset.pop("vae_steps", None)  # they were meant for another autoencoder
     options = preset | flags
     options["paired"] = paired or options.get("coupling") == "paired"
-    options.setdefault("vae_steps", VAE_STEPS.get(options.get("vae", "train"), 0))
+    options.setdefault("vae_steps", VAE_STEPS.get(options.get("vae", Config.vae), 0))
+    if max(options.get("source_noise", 0), options.get("gamma_scale", 0)) > WEAK_NOISE:  # it bends the paths
+        options.setdefault("solver_steps", 10)
     options.setdefault("times", "early" if options.get("coupling") == "paired" else "uniform")
     return Config(**options, typed=frozenset(name for name in flags if name != "data" or flags[name]))
 

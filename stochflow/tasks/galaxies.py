@@ -21,7 +21,7 @@ from stochflow.config import Config
 from stochflow.data import Dataset, Images, simulated
 from stochflow.storage import seed_from
 
-PRESET: dict[str, Any] = {"size": 32, "vae_steps": 300, "steps": 4000}  # ours: about five minutes on two cores
+PRESET: dict[str, Any] = {"size": 32, "vae": "train", "vae_steps": 300}  # so that it shows the paper's whole pipeline
 COUNTS = {"train": 2000, "val": 200, "test": 300}
 NEAR, SHIFT = (0.3, 0.5), 0.2  # redshifts, as in the paper's GalaxiesML task
 

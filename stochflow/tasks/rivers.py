@@ -19,7 +19,7 @@ from stochflow.data import Dataset, simulated
 from stochflow.storage import seed_from
 from stochflow.tasks import folder
 
-PRESET: dict[str, Any] = folder.PAIRED | {"size": 32, "width": 16, "steps": 1000}
+PRESET: dict[str, Any] = folder.PAIRED | {"size": 32, "steps": 1500}
 CLASSES = ["land", "water"]
 COUNTS = {"train": 600, "val": 60, "test": 100}
 LOOKS = 4  # radar images that are averaged; fewer give stronger speckle

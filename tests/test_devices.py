@@ -1,0 +1,69 @@
+"""What can be checked of the GPU path without a GPU."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from conftest import ROOT, TINY, make_pairs
+from test_classes import make_classes
+
+from stochflow import checkpoints, devices
+
+
+def on_stand_in(*commands):
+    words = " --then ".join(commands).split()
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), "."]), "CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run(
+        [sys.executable, ROOT / "tests/stand_in.py", *words], env=environment, capture_output=True, text=True
+    )
+
+
+@pytest.mark.slow
+def test_training_resuming_sampling_and_scoring_mix_no_devices(tmp_path):
+    make_classes(tmp_path / "classes")
+    make_pairs(tmp_path / "pairs", side=16)
+    tiny = " ".join(TINY)
+    result = on_stand_in(
+        f"stochflow.train {tiny} --data classes --classes --two-stage 0.5 --vae train --vae-steps 4 --out run",
+        "stochflow.train --out run --steps 8",
+        "stochflow.sample run --out out --solver stochastic-heun --steps 2 --guidance 2 --animate",
+        f"stochflow.train {tiny} --data pairs --paired --out paired",
+        "stochflow.floweo.adapt paired --model-steps 2",
+        "stochflow.floweo.scene paired pairs/testA/x0.png --out scene.tif",
+        *(f"stochflow.baselines.{name} --data pairs --out {name} --steps 2" for name in ("cyclegan", "unsb", "bridge")),
+        "stochflow.sample paired --out scored",
+        "stochflow.metrics scored --inception torchvision --json",
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert "on standin:0" in result.stderr and checkpoints.load(tmp_path / "run")["step"] == 8
+    assert json.loads(result.stdout.splitlines()[-1])["psnr"] > 0
+
+
+def test_the_stand_in_catches_a_mix_up(tmp_path):
+    (tmp_path / "mistake.py").write_text(
+        "import torch\nfrom stochflow import devices\ndef main(_): torch.ones(2) + devices.send(torch.ones(2))"
+    )
+    assert "mixes the stand-in device with the CPU" in on_stand_in("mistake").stderr
+
+
+def test_apples_gpu_gets_the_plain_layout_and_no_torchrun(monkeypatch):
+    layouts, network = [], torch.nn.Conv2d(1, 1, 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(network, "to", lambda device, memory_format: layouts.append((device.type, memory_format)))
+    devices.place(network)
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "1")
+    devices.place(network)
+    assert layouts == [("mps", torch.contiguous_format), ("cpu", torch.channels_last)]
+
+
+@pytest.mark.parametrize(("triton", "capability", "compiled"), [(True, 9, True), (None, 9, False), (True, 6, False)])
+def test_a_network_is_compiled_only_where_triton_runs(triton, capability, compiled, monkeypatch):
+    monkeypatch.setattr(devices, "pick", lambda: torch.device("cuda"))
+    monkeypatch.setattr(devices, "find_spec", lambda _: triton)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (capability, 0))
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: "compiled")
+    assert (devices.compiled("plain", 10**6) == "compiled") == compiled
