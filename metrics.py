@@ -21,7 +21,7 @@ from tqdm import tqdm
 
 from stochflow import cli, devices, storage, transforms
 from stochflow.cli import UserError, note
-from stochflow.config import nodata_codes
+from stochflow.config import nodata_value
 from stochflow.data import Images
 from stochflow.nodata import where_missing
 from stochflow.outputs import CLASSES, read_record
@@ -233,7 +233,7 @@ def score(
     folders: dict[str, Path],
     inception: str,
     classes: dict[str, dict[str, str]] | None = None,
-    nodata: tuple[float, ...] | None = None,
+    nodata: str | None = None,
 ) -> Scores:
     """Every score that applies to the folders, which are named "generated", "target", "source" and "truth"."""
     sets, extract = read_sets(folders, nodata), feature_extractor(inception)
@@ -260,7 +260,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--inception", choices=["standard", "torchvision"], default="standard", help="default: standard"
     )
-    parser.add_argument("--nodata", type=nodata_codes, metavar="VALUE", help="a value that marks no-data, or `none`")
+    parser.add_argument("--nodata", type=nodata_value, metavar="VALUE", help="a value that marks no-data, or `none`")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.parse_args(argv)
     given = {kind: folder for kind in KINDS if (folder := getattr(args, kind))}

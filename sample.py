@@ -193,16 +193,22 @@ class Flow:
     step: int = 0  # that its training had reached
 
     def __call__(
-        self, image: np.ndarray, *, label: str | None = None, nodata: object = None, **options: Any
+        self,
+        image: np.ndarray,
+        *,
+        label: str | None = None,
+        nodata: object = None,
+        any_units: bool = False,
+        **options: Any,
     ) -> np.ndarray:
         """Translate an array (H, W), (H, W, C) or (N, H, W, C), from the source's units into the target's.
 
         The keywords are the options of sample.py: solver, steps, seed, guidance, kappa, noise, fast, reverse,
-        nodata, and `label` for --class. A mistake raises stochflow.UserError.
+        nodata, any_units, and `label` for --class. A mistake raises stochflow.UserError.
         """
         sampler = choose_sampler(self.options, options)
         start, end = (self.domains[side] for side in sampler.sides)
-        sources, names = inputs.from_array(image, start, nodata)
+        sources, names = inputs.from_array(image, start, nodata, any_units)
         label = class_labels.find_class(label, self.classes)
         (sources,) = class_labels.assign_target_classes([sources], end.class_counts, label, sampler.seed)
         return outputs.to_array(data.concatenate(translate(self, sampler, sources)), names, np.ndim(image))
@@ -333,7 +339,7 @@ def main(argv: Sequence[str]) -> None:
     start, end = (flow.domains[side] for side in sampler.sides)
     label = class_labels.find_class(args.label, flow.classes)
     if args.input:  # one set of sources for each shape
-        split, sources = None, inputs.from_files(args.input, start, args.nodata)
+        split, sources = None, inputs.from_files(args.input, start, args.nodata, args.any_units)
         sources = class_labels.assign_target_classes(sources, end.class_counts, label, sampler.seed)
     else:
         split = held_out.load_for_sampling(args.run, args.split or "test", label, sampler.reverse, args.keep_duplicates)

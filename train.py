@@ -61,7 +61,7 @@ def train(config: Config) -> Path:
     """From image files to a finished run, whose folder is returned. The rest of this file follows in this order."""
     with processes.joined(), open_run(config) as run:  # reads the images, and the checkpoint if there is one
         codec = prepare_codec(run)
-        training = latents.encode_split(codec, run.dataset["train"], run.checkpoint["classes"], config.flips)
+        training = latents.encode_split(codec, run.dataset["train"], run.checkpoint["classes"], run.config.flips)
         validation = latents.encode_split(codec, run.validation, run.checkpoint["classes"])
         ema = training_loop(run, codec, training, validation, len(run.checkpoint["classes"]))
         if processes.is_first():

@@ -59,7 +59,7 @@ def main(args: argparse.Namespace, method: Method, record: dict[str, object], le
     with processes.joined(), start.open_run(options, "generator") as run:
         codec, classes = train.prepare_codec(run), run.checkpoint["classes"]
         training, validation = (
-            from_noise(codec, run.dataset["train"], classes, options.flips),
+            from_noise(codec, run.dataset["train"], classes, run.config.flips),
             from_noise(codec, run.validation, classes),
         )
         ema = train.training_loop(run, codec, training, validation, classes=source_label(classes))
@@ -67,7 +67,7 @@ def main(args: argparse.Namespace, method: Method, record: dict[str, object], le
             return
         flow, sampler = (
             sample.make_flow(ema, codec, run.checkpoint),
-            sample.Sampler("heun", args.solver_steps, options.seed),
+            sample.Sampler("heun", args.solver_steps, run.config.seed),
         )
 
         def move(x0: Tensor, label: Tensor, noise: sample.Noise) -> Tensor:

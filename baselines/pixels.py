@@ -80,8 +80,9 @@ def main(
     outputs.check(args.out, None)
     config = configure(command.typed(args) | (fixed or {}), paper, laptop)
     with start.open_run(config, name, signed=True) as run:
-        assert config.width and run.config.size
-        if (side := config.crop_side(run.config.size)) < (least := networks.smallest_side(config.width)):
+        config = run.config  # with a resumed run's own options
+        assert config.width and config.size
+        if (side := config.crop_side(config.size)) < (least := networks.smallest_side(config.width)):
             raise UserError(f"{name} needs training images or crops of {least} px, not {side}. Raise --size or --crop.")
         codec = train.prepare_codec(run)
         torch.manual_seed(config.seed)

@@ -47,7 +47,7 @@ def as_flags(options: dict[str, Any]) -> list[str]:
         name = name.replace("_", "-")
         if isinstance(value, bool):
             return f"--{name}" if value else f"--no-{name}"
-        return f"--{name}={','.join(map(str, value or ['none'])) if isinstance(value, tuple) else value}"
+        return f"--{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
 
     return [typed(name, value) for name, value in options.items()]
 

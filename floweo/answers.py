@@ -111,6 +111,9 @@ def same_scenes(sources: Images, targets: Images) -> tuple[Images, Images]:
             "this run holds out other scenes on each side, so the three scores could not be compared.\n"
             "Train with --paired, under any --coupling, or give testA/ and testB/ the same scenes."
         )
+    for other in partner.values():  # each side checks that it has its mask's proportions, and so its partner's
+        if other in targets.masks:
+            targets.masks[other]()
     renamed = replace(
         targets, names=list(partner), read=lambda name: targets.read(partner[name]), paired=True,
         labels={name: targets.labels[other] for name, other in partner.items() if other in targets.labels},

@@ -22,7 +22,6 @@ from tqdm import tqdm
 from stochflow import (
     class_labels,
     cli,
-    data,
     devices,
     formats,
     inputs,
@@ -33,9 +32,9 @@ from stochflow import (
     storage,
     survey,
     transforms,
+    units,
 )
 from stochflow.cli import UserError, need, note
-from stochflow.config import nodata_codes
 from stochflow.data import Domain
 from stochflow.nodata import where_missing
 
@@ -94,10 +93,7 @@ def read_scene(path: Path, like: Domain) -> Tensor:
     image, dtype = survey.read_entry(entry, replace(like.recipe, bands=None))
     facts = survey.facts_of(image, dtype)
     survey.require_alike([(entry, facts)], like.shape[0], like.recipe.file_dtype or like.dtype, "the run's source")
-    step = math.ceil(math.sqrt(image[0].numel() / 2**20))  # the units show in a million pixels
-    thinned = transforms.repeat_channels(image[None, :, ::step, ::step], like.shape[0])
-    seen = replace(data.in_memory(thinned, [path.name], like.dtype), files={path.name: (path,)})
-    inputs.require_same_units([(entry, facts)], [seen], like)
+    survey.require_tagged([(entry, facts)], like.recipe, like.shape[0], like.black_white)
     return image if len(image) == like.shape[0] else image[:1].expand(like.shape[0], -1, -1)
 
 
@@ -132,7 +128,7 @@ def main(argv: Sequence[str]) -> None:
     )
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.tif")
     parser.add_argument("--class", dest="label", metavar="NAME", help="for a run with classes (default: no label)")
-    parser.add_argument("--nodata", type=nodata_codes, metavar="VALUE", help="in the scene (default: as in training)")
+    sampling_options.add_input_flags(parser)
     sampling_options.add_solver_flags(parser, sample.solver_names())
     args = parser.parse_args(argv)
     if args.out.exists() or args.out.suffix.lower() not in (".tif", ".tiff"):
@@ -143,6 +139,9 @@ def main(argv: Sequence[str]) -> None:
         raise UserError("under an SDE, overlapping tiles would not agree. Use --solver euler or heun.")
     label = flow.classes.index(name) + 1 if (name := class_labels.find_class(args.label, flow.classes)) else 0
     scene, tags = read_scene(args.scene, inputs.with_nodata(flow.domains["source"], args.nodata)), geo_tags(args.scene)
+    if not args.any_units:
+        step = math.ceil(math.sqrt(scene[0].numel() / 2**20))  # a million pixels show them
+        units.require_same([(args.scene, scene[:, ::step, ::step])], flow.domains["source"])
     if not tags:
         note(f"{args.scene} has no georeferencing in it, so the output has none.")
     args.out.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """checkpoint.pt: what it holds, and saving and loading it. Its keys change only with a migration."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from stochflow import migrations, provenance, storage
 from stochflow.cli import UserError, note
+from stochflow.config import Config
 from stochflow.data import Domain
 from stochflow.provenance import Code
 
@@ -61,7 +63,9 @@ def load(run: Path) -> Checkpoint:
         raise UserError(f"{run / FILE} is not a stochflow checkpoint.")
     if checkpoint["format"] not in range(1, FORMAT + 1):
         raise UserError(f"{run} has format {checkpoint['format']}, and this code reads {FORMAT}. Update stochflow.")
-    return cast(Checkpoint, migrations.from_format_1(checkpoint) if checkpoint["format"] == 1 else checkpoint)
+    checkpoint = migrations.from_format_1(checkpoint) if checkpoint["format"] == 1 else checkpoint
+    added_since = {field.name: field.default for field in fields(Config) if field.name != "typed"}  # as by a fork
+    return cast(Checkpoint, checkpoint | {"options": added_since | checkpoint["options"]})
 
 
 def load_for_sampling(run: Path) -> Checkpoint:
@@ -81,4 +85,4 @@ def load_for_sampling(run: Path) -> Checkpoint:
 
 def domains(checkpoint: Checkpoint) -> dict[str, Domain]:
     """What the run's "source" and "target" images are like."""
-    return {side: Domain.from_fields(fields) for side, fields in checkpoint["domains"].items()}
+    return {side: Domain.from_fields(stored) for side, stored in checkpoint["domains"].items()}

@@ -33,9 +33,20 @@ def band_list(text: str) -> tuple[int, ...]:
     return tuple(number(int, 0)(band) for band in text.split(","))
 
 
-def nodata_codes(text: str) -> tuple[float, ...]:
-    """The values of --nodata: one, several with commas between, or `none`."""
-    return () if text.strip().lower() == "none" else tuple(code for code in map(float, text.split(",")) if code == code)
+def nodata_codes(text: str | None, side: str) -> tuple[float, ...] | None:
+    """The codes that a --nodata such as `-9999,target:0` or `none` gives one side. None if it says nothing of it."""
+    items = [item.strip().lower().rpartition(":") for item in text.split(",")] if text else []
+    if unknown := {prefix for prefix, _, _ in items} - {"", "source", "target"}:
+        raise ValueError(f"{min(unknown)} is neither source nor target")
+    own = [value for prefix, _, value in items if prefix in ("", side)]
+    return tuple(float(value) for value in own if value not in ("none", "nan")) if own else None
+
+
+def nodata_value(text: str) -> str:
+    """The type of --nodata."""
+    for side in ("source", "target"):
+        nodata_codes(text, side)
+    return text
 
 
 def split_rule(text: str) -> str:
@@ -70,8 +81,8 @@ class Config:
     )
     size: int | None = option(None, "side in pixels (default: the images' own, up to 64)", type=number(int, 4, 2049))
     bands: tuple[int, ...] | None = option(None, "bands to use, counted from 0", type=band_list, metavar="I,J,K")
-    nodata: tuple[float, ...] | None = option(
-        None, "a value that marks no-data, or several, or `none`", type=nodata_codes, metavar="VALUE"
+    nodata: str | None = option(
+        None, "a value that marks no-data, or `none`; also as in -9999,target:0", type=nodata_value, metavar="VALUE"
     )
     invert: bool | None = option(
         None, "the targets are bright where the sources are dark", action=argparse.BooleanOptionalAction

@@ -116,8 +116,11 @@ class Images:
         return dict(Counter(self.labels[name] for name in self.names if name in self.labels))
 
     def domain(self, test: "Images | None" = None) -> Domain:
-        """What these images are like, with the classes in the proportions of the `test` images if those are given."""
-        return Domain(self.shape, self.dtype, self.recipe, self.black_white, (test or self).class_counts())
+        """What these images are like, with the classes in the `test` images' proportions if those have them all."""
+        counts = self.class_counts()
+        if test and test.class_counts().keys() == counts.keys():
+            counts = test.class_counts()
+        return Domain(self.shape, self.dtype, self.recipe, self.black_white, counts)
 
     def paths(self) -> set[Path]:
         """The files that the set is read from."""

@@ -63,6 +63,7 @@ def search(held: Images, train: Images) -> list[str]:
 def thumbnails(images: Images) -> Tensor:
     """(N, 1, h, w) in float64. Colour is reduced to luma, which JPEG harms least."""
     x = images.pixels()
+    x = x.where(~x.isnan(), x.nanmean(dim=(2, 3), keepdim=True))  # gaps of one shape must not pass for a likeness
     x = (x * torch.tensor([0.299, 0.587, 0.114])[:, None, None] if x.shape[1] == 3 else x).nansum(dim=1, keepdim=True)
     return F.adaptive_avg_pool2d(x, min(SIDE, x.shape[-1])).double()
 

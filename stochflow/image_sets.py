@@ -77,7 +77,7 @@ def build_dataset(listing: Listing, size: int, recipes: dict[str, Recipe], paire
         entries = [pair for split in found.values() for pair in split[side]]
         channels, file_dtype = majority([f for _, f in entries])
         require_alike(entries, channels, file_dtype, "most of its set")
-        require_tagged(entries, recipe, channels)
+        require_tagged(entries, recipe, channels, side=side)
         if not recipe.squash and (oblong := sum(f.height != f.width for _, f in entries)):
             note(f"{oblong} {side} images are not square: training and the test split use their central squares.")
         file_side = median_low(min(f.height, f.width) for _, f in entries)

@@ -129,11 +129,6 @@ def fit_codec(
         batches = images.spread(STATISTICS_FROM).batches(devices.batch_size(images.shape))
         x = torch.cat([encode_for_training(codec, batch.pixels(), side).cpu() for batch in batches])
         found.append(x.movedim(1, 3)[~x[:, 0].isnan()])  # (positions, C)
-        if len(found[-1]) < LEAST_VALID * x[:, 0].numel():
-            raise UserError(
-                f"nearly every block of {vae.factor} x {vae.factor} {side} pixels has some no-data, and could not be "
-                "learned from. Train on the pixels themselves, with --vae none."
-            )
     std, mean = torch.std_mean(torch.cat(found), dim=0)
     std = std.clamp(min=LEAST_STD)
     divisor = std**whitening * (std ** (1 - whitening)).square().mean().sqrt()
@@ -164,6 +159,12 @@ def encode_split(codec: Codec, split: Split, classes: Sequence[str], flips: bool
     """The latents of a split's sources and of its targets, with their labels and groups."""
     sources, targets = split["source"], split["target"]
     x0, x1 = encode_all(codec, split, flips).split([len(sources), len(targets)], dim=1)
+    for side, x in (("source", x0), ("target", x1)):
+        if codec.vae and x[0, :: len(x[0]) // STATISTICS_FROM + 1, 0].isfinite().float().mean() < LEAST_VALID:
+            raise UserError(
+                f"nearly every block of {codec.vae.factor} x {codec.vae.factor} {side} pixels has some no-data, and "
+                "could not be learned from. Train on the pixels themselves, with --vae none."
+            )
     number = {group: i for i, group in enumerate(sorted({"", *sources.groups.values(), *targets.groups.values()}))}
 
     def describe(x: Tensor, images: Images) -> Latents:

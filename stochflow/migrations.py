@@ -23,7 +23,7 @@ def from_format_1(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
     Two things cannot be told from the checkpoint alone: `recover_domains` and `recover_carved` find them when needed.
     """
-    later = {"nodata": (), "invert": False, "split_by": "image", "carved": None}
+    later = {"nodata": "none", "invert": False, "split_by": "image", "carved": None}
     code: list[dict[str, Any]] = [{"version": "0.1.0", "commit": None, "files": {}}]
     return checkpoint | {"options": checkpoint["options"] | later, "domains": {}, "code": code}
 
@@ -32,7 +32,7 @@ def recover_carved(run: Path, config: Config) -> tuple[str, ...]:
     """Format 1 always took its validation images from the training folders, and its test images if it had no others."""
     carved = ["valA", "valB"]
     if config.data not in tasks.TASKS and Path(config.data).is_dir() and (run / held_out.FILE).exists():
-        train, stored = folder.list_folder(Path(config.data), config)["train"], held_out.load(run, "test")
+        train, stored = folder.list_split(Path(config.data), "train", config, {}), held_out.load(run, "test")
         with suppress(UserError):  # too few images to have given a test split too
             unit = splits.by_name if config.paired else splits.alone
             test = splits.hold_out(train, {"val": tuple(train), "test": tuple(train)}, unit)["test"]

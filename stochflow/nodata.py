@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stochflow.cli import UserError
 
-USUAL_CODES = (-999, -9999, -99999, -32767, -32768)
+USUAL_CODES = (-999, -9999, -99999, -32767, -32768, 9999, 32767, 65535)
 FAR, REPEATED = 4, 4  # a code lies this many times the other values' range away from them, in this many pixels or more
 
 
@@ -27,7 +27,9 @@ def extremes(image: Tensor) -> list[list[float]]:
     return torch.stack([end[:, 0], at_end.sum(dim=1), x.masked_fill_(at_end, math.inf).amin(dim=1)], dim=1).tolist()
 
 
-def refuse_untagged(images: Sequence[list[list[float]]], files: Sequence[object], seen: Tensor | None = None) -> None:
+def refuse_untagged(
+    images: Sequence[list[list[float]]], files: Sequence[object], seen: Tensor | None = None, side: str = ""
+) -> None:
     """Stop if one value stands far from all the rest of a set, given each image's `extremes`.
 
     `seen` is the black and white of a run's training images, which count among the rest.
@@ -40,13 +42,15 @@ def refuse_untagged(images: Sequence[list[list[float]]], files: Sequence[object]
     bands = len(end) // 2
     gap, spread, count = rest - end, -(rest + rest.roll(bands)), (counts * (ends == end)).sum(dim=0)
     values = torch.cat([end[:bands], -end[bands:]])
-    usual = (torch.isin(values, torch.tensor(USUAL_CODES)) | (values.abs() > 1e20)) & (gap > values.abs() / 2)
+    usual = (torch.isin(values, torch.tensor(USUAL_CODES)) | (values.abs() > 1e20)) & (gap > values.abs() / 20)
+    usual &= (values < 0) | ((count >= REPEATED) & (gap > values / 2))  # a few hot pixels saturate, and are no code
     for i in torch.where(gap.isfinite() & (usual | ((gap > FAR * spread) & (spread > 0) & (count >= REPEATED))))[0]:
         value, nearest = f"{values[i]:.7g}", rest[i] if i < bands else -rest[i]
         file = files[int(ends[:, i].argmin())]
+        only = f"{side}:" if side and values[i] == 0 else ""  # on the other side, 0 may well be a measurement
         raise UserError(
             f"{file} holds {value}, far from all other values (the nearest is {nearest:g}).\n"
-            f"If that marks no-data, add --nodata {value}. If it is a measurement, add --nodata none."
+            f"If that marks no-data, add --nodata {only}{value}. If it is a measurement, add --nodata none."
         )
 
 

@@ -27,6 +27,7 @@ AUTOENCODER, PICTURE, LOSS_PLOT = "autoencoder.pt", "samples.png", "loss.png"
 LOCK = ".training.lock"
 FREE_OPTIONS = {  # may change when resuming
     "data", "root", "out", "steps", "epochs", "save_every", "accumulate", "solver", "solver_steps", "kappa", "carved",
+    "nodata",  # if it changes a training image, the digest of the inputs tells
 }  # fmt: skip
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stochflow.cli import Parser, UserError
-from stochflow.config import AMOUNT, COUNT, nodata_codes, number
+from stochflow.config import AMOUNT, COUNT, nodata_value, number
 
 NUMBERS = {"steps": COUNT, "kappa": AMOUNT, "seed": number(int, 0), "noise": AMOUNT, "guidance": AMOUNT}
 OPTIONS = ("solver", *NUMBERS, "fast", "reverse")
@@ -25,6 +25,12 @@ def add_solver_flags(flags: argparse.ArgumentParser, solvers: Sequence[str]) -> 
     flags.add_argument("--seed", type=NUMBERS["seed"], help="of the noise (default: 0)")
 
 
+def add_input_flags(flags: argparse.ArgumentParser) -> None:
+    """The flags that say how to take new images."""
+    flags.add_argument("--nodata", type=nodata_value, metavar="VALUE", help="in new images (default: as in training)")
+    flags.add_argument("--any-units", action="store_true", help="accept new images far from the training values")
+
+
 def parser(description: str | None, solvers: Sequence[str]) -> Parser:
     """The flags of sample.py."""
     flags = Parser(description)
@@ -35,7 +41,7 @@ def parser(description: str | None, solvers: Sequence[str]) -> Parser:
     images.add_argument("--split", choices=["test", "val"], help="default: test. Compare settings on val")
     add_solver_flags(flags, solvers)
     flags.add_argument("--noise", type=AMOUNT, metavar="EPSILON", help="on the sources (default: as in training)")
-    flags.add_argument("--nodata", type=nodata_codes, metavar="VALUE", help="in --input (default: as in training)")
+    add_input_flags(flags)
     flags.add_argument("--reverse", action="store_true", help="from the targets to the sources")
     flags.add_argument("--class", dest="label", metavar="NAME", help="default: all, in the targets' proportions")
     flags.add_argument("--guidance", type=AMOUNT, metavar="W", help="towards the class (default: 1, which is off)")

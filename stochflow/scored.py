@@ -6,10 +6,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from stochflow import image_sets, nodata, transforms
+from stochflow import image_sets, transforms
 from stochflow.cli import UserError, note
+from stochflow.config import nodata_codes
 from stochflow.data import Images
 from stochflow.listing import output_names
+from stochflow.nodata import where_missing
 from stochflow.normalisation import to_signed
 from stochflow.outputs import RECORD, read_record
 from stochflow.transforms import repeat_channels
@@ -83,7 +85,7 @@ def with_shared_gaps(sets: Sets) -> Sets:
 
         def read(name: str) -> Tensor:
             gaps = torch.cat([x.read(x.names[place[name] % len(x)]) for x in gappy])
-            return images.read(name).masked_fill(nodata.where_missing(gaps), torch.nan)
+            return images.read(name).masked_fill(where_missing(gaps), torch.nan)
 
         return replace(images, read=read)
 
@@ -101,13 +103,13 @@ def note_weak_points(sets: Sets) -> None:
             note(f"Note: the {jpeg} images are JPEG and the {lossless} ones lossless. FID counts that difference too.")
 
 
-def read_sets(folders: dict[str, Path], codes: tuple[float, ...] | None = None) -> Sets:
-    """The folders' images on one scale, with those no-data `codes`. Sources and truths are in their outputs' order."""
+def read_sets(folders: dict[str, Path], nodata: str | None = None) -> Sets:
+    """The folders' images on one scale, under that value of --nodata. Sources and truths follow their outputs."""
     home = folders["target"].parent  # what sample.py wrote there has the targets' units, however far off its values
     one_call = (home / RECORD).exists() and all(folder.parent == home for folder in folders.values())
-    sets = {
-        kind: image_sets.read_folder(folder, codes or () if one_call else codes) for kind, folder in folders.items()
-    }
+    nodata = nodata or ("none" if one_call else None)
+    sides = {kind: "source" if kind == "source" else "target" for kind in folders}
+    sets = {kind: image_sets.read_folder(path, nodata_codes(nodata, sides[kind])) for kind, path in folders.items()}
     for kind, images in sets.items():
         if len(images) < 2:
             raise UserError(f"{folders[kind]} has one image, and a distribution needs at least two.")

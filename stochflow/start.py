@@ -119,13 +119,14 @@ def resolve_config(config: Config, train: Split) -> Config:
             polarity.refuse_opposite(train)
         config = replace(config, carved=tuple(sorted({*config.carved, *missing_parts(Path(config.data))})))
     steps = config.epochs * config.steps_per_epoch(len(targets)) if config.epochs else config.steps
-    return replace(config, size=targets.shape[-1], steps=steps)
+    return replace(config, size=targets.shape[-1], steps=steps, invert=bool(config.invert))
 
 
 def stored_options(config: Config, method: str) -> Options:
     """The options as a checkpoint keeps them. An autoencoder's file counts by its contents, not by its path."""
     options = asdict(config) | {"method": method} | ({} if config.vae in autoencoders.NAMES else {"vae": "file"})
     del options["typed"]
+    options["invert"] = bool(config.invert)
     options |= {"root": config.root and str(Path(config.root).resolve())}
     return options | ({} if config.data in tasks.TASKS else {"data": str(Path(config.data).resolve())})
 

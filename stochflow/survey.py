@@ -153,12 +153,12 @@ def require_alike(found: Sequence[tuple[Entry, Facts]], channels: int, dtype: st
 
 
 def require_tagged(
-    found: Sequence[tuple[Entry, Facts]], recipe: Recipe, channels: int, seen: Tensor | None = None
+    found: Sequence[tuple[Entry, Facts]], recipe: Recipe, channels: int, seen: Tensor | None = None, side: str = ""
 ) -> None:
     """Refuse a set in which a code seems to stand for no-data, unless the recipe says that none does."""
     if recipe.nodata != () and not recipe.span and found[0][1].extremes:
         extremes = [[row for row in f.extremes for _ in range(channels if f.gray else 1)] for _, f in found]
-        nodata.refuse_untagged(extremes, [entry.files[0] for entry, _ in found], seen)
+        nodata.refuse_untagged(extremes, [entry.files[0] for entry, _ in found], seen, side)
 
 
 def require_aligned(name: object, shape: Sequence[int], other_name: object, other: Sequence[int]) -> None:

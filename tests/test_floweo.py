@@ -231,6 +231,9 @@ def test_an_unpaired_run_is_scored_on_the_same_unseen_scenes_or_refused(tmp_path
     (tmp_path / "given/testB/X0.tif").unlink()
     test = adapt.prepare(fit("--data", "given", "--out", run), checkpoints.load(run)["options"], "test")
     assert len(test.source) == 5 and torch.equal(255 - test.source.pixels(), test.target.pixels())
+    save_png(tmp_path / "given/testB/X1.tif", np.zeros((8, 24), np.uint8))
+    with pytest.raises(UserError, match="cannot show the same scene"):
+        adapt.prepare(run, checkpoints.load(run)["options"], "test")
 
 
 class Threshold(torch.nn.Module):

@@ -9,7 +9,7 @@ from stochflow.baselines import pix2pix
 from stochflow.floweo import scene
 
 import stochflow
-from stochflow import UserError, checkpoints, metrics, read_image, sample
+from stochflow import UserError, checkpoints, metrics, read_image, sample, tasks
 
 LEARNS = ["--width", 32, "--batch", 16, "--steps", 300]
 
@@ -124,3 +124,27 @@ def test_an_untagged_code_in_new_images_is_named_too(tmp_path, quick_features, c
 )
 def test_ordinary_extremes_are_not_taken_for_a_code(source, tmp_path):
     assert checkpoints.load(fit("--data", make_floats(tmp_path / "data", source, noise), "--steps", 1))["step"] == 1
+
+
+def test_a_zero_for_no_data_is_asked_for_on_its_own_side_only(tmp_path):
+    def first_row_zero(image):
+        return np.where(np.arange(16)[:, None, None] == 0, 0, image)
+
+    root = make_floats(
+        tmp_path / "data", lambda rng: first_row_zero(noise(rng, mean=290)), lambda rng, _: first_row_zero(noise(rng))
+    )
+    with pytest.raises(UserError, match="--nodata source:0"):
+        fit("--data", root)
+    train = tasks.load(tasks.configure({"data": str(root), "nodata": "source:0"}))["train"]
+    assert [bool(images.pixels().isnan().any()) for images in train.values()] == [True, False]
+
+
+@pytest.mark.parametrize(("values", "named"), [([-9999, -8888], -9999), ([65535] * 2, 65535)])
+def test_a_usual_code_is_found_beside_another_or_beside_large_values(values, named, tmp_path):
+    def draw(rng):
+        image = rng.uniform(0, 15_000, (16, 16, 1))
+        image[0, :2, 0] = values
+        return image
+
+    with pytest.raises(UserError, match=f"--nodata {named}"):
+        fit("--data", make_floats(tmp_path / "data", draw, noise))

@@ -186,7 +186,7 @@ def test_options_that_were_not_typed_come_from_the_run(folder, monkeypatch):
 def test_a_run_from_before_an_option_existed_resumes(folder):
     run = fit("--data", folder, "--out", "run")
     checkpoint = checkpoints.load(run)
-    del checkpoint["options"]["max_train"]
+    del checkpoint["options"]["weight_decay"]
     checkpoints.save(run, checkpoint)
     assert checkpoints.load(fit("--data", folder, "--out", "run", "--steps", 7))["step"] == 7
 
@@ -236,3 +236,9 @@ def test_what_holds_the_images_is_no_more_readable_than_they_were(closed, folder
     held = ["run/held_out.npz", "run/samples.png", "out/grid.png", "out/flow.gif", "out/source/0.png"]
     assert {(tmp_path / name).stat().st_mode & 0o777 for name in held} == {0o600 if closed else 0o644}
     assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("cache/latents/*.f32")} == {0o600}
+
+
+def test_the_short_command_resumes_as_the_whole_one_does(folder):
+    whole = fit("--data", folder, "--paired", "--out", "whole", "--steps", 8)
+    fit("--data", folder, "--paired", "--out", "short")
+    assert state(train.main(["--out", "short", "--steps", "8"])) == state(whole)

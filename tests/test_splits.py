@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from conftest import FILE_CASES, contents, fit, make_folder, save_png
+from conftest import FILE_CASES, contents, fit, make_floats, make_folder, save_png
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
@@ -96,3 +96,24 @@ def test_recompressed_copies_are_found_and_look_alikes_are_not(draw, tmp_path):
     for i, name in enumerate(trained):
         Image.open(root / "trainA" / name).save(root / f"testA/copy{i}.jpg", quality=85)
     assert load(root)["test"]["source"].duplicates == tuple(f"copy{i}.jpg" for i in range(5))
+
+
+def test_large_subfolders_are_trained_on_and_every_class_is_held_out(tmp_path):
+    for large in range(5):
+        names = [f"train{s}/p{p}/{i}.png" for s in "AB" for p in range(5) for i in range(40 if p == large else 2)]
+        assert len(load(write_images(tmp_path / str(large), names))["train"]["source"]) >= 40
+    names = [f"trainB/{c}/{c}{p}/{i}.png" for c in "xyz" for p in range(3) for i in range(4)]
+    dataset = load(write_images(tmp_path / "classes", names + [f"trainA/{i}.png" for i in range(20)]), classes=True)
+    assert [split["target"].class_counts() for split in dataset.values()] == [dict.fromkeys("xyz", 4)] * 3
+
+
+def test_a_folder_around_all_of_one_side_does_not_hide_its_patients(tmp_path):
+    names = [f"{side}/p{p}/{i}.png" for side in ("trainA", "trainB/stained") for p in range(8) for i in range(2)]
+    assert apart(units(load(write_images(tmp_path / "data", names)), lambda name: name.split("/")[-2]))
+
+
+def test_images_that_share_only_their_gaps_are_no_copies(tmp_path):
+    def draw(rng, *_):
+        return np.where(np.arange(16)[:, None, None] % 8 == rng.integers(8), np.nan, rng.normal(300, 5, (16, 16, 1)))
+
+    assert load(make_floats(tmp_path / "data", draw, draw, train=16, test=12))["test"]["source"].duplicates == ()

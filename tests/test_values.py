@@ -75,6 +75,16 @@ def test_inputs_in_other_units_are_refused_with_both_ranges(mean, deviation, con
         sample.main([str(run), "--out", "out", "--input", "other.npy"])
     with pytest.raises(UserError, match="the run has seen"):
         flow(convert(x))
+    assert flow(convert(x), any_units=True, steps=1).shape == x.shape
+
+
+def test_a_calm_scene_among_others_is_accepted(tmp_path):
+    def rain(rng, *_):
+        return rng.random((16, 16, 1)) * rng.choice([0.5, 250])
+
+    run = fit("--data", make_floats(tmp_path / "data", rain, rain), "--steps", 1)
+    sample.main([str(run), "--out", "out", "--input", "data/trainA", "--steps", "1"])
+    assert len(list(tmp_path.glob("out/generated/*"))) == 24
 
 
 def test_negatives_must_be_declared_and_then_keep_their_objects():

@@ -45,7 +45,7 @@ def load_folder(root: Path, config: Config) -> Dataset:
     }
     if names := [name for name in HELD_OUT if carved[name]]:
         note(f"Holding out {' and '.join(names)} images {rule}. --split-by changes that.")
-    listing = splits.hold_out(given["train"], dict(carved), unit)
+    listing = splits.hold_out(given["train"], dict(carved), unit, uneven=unit not in (splits.alone, splits.by_name))
     for name in HELD_OUT:  # a folder that was added later replaces the images held out for it, which stay untrained
         listing[name] |= given[name]
 
@@ -104,6 +104,8 @@ def list_split(root: Path, split: str, config: Config, spellings: dict[str, str]
     sides = {side: [entry(*item, side) for item in find_images(folder).items()] for side, folder in folders.items()}
     if (masks := subfolder(root, f"{split}Masks")) and any(masks.iterdir()):
         sides = pairs.with_masks(sides, masks)
+    if config.paired and len(sides) == 1 and f"{split}A" in config.carved and f"{split}B" in config.carved:
+        return {}  # half of a split, in a run that has its own
     return pairs.pair_up(sides, split) if config.paired and sides else sides
 
 

@@ -1,5 +1,6 @@
 """Which of a folder's images belong together, and so stay in one split: a patient's, a slide's or a plate's."""
 
+import posixpath
 import re
 from collections.abc import Hashable
 from pathlib import PurePosixPath
@@ -25,13 +26,17 @@ def choose(train: splits.Sides, config: Config) -> tuple[splits.Unit, str]:
         return PurePosixPath(entry.name.casefold()).parts[below_class:-1]
 
     paths = {side: {subfolders(entry) for entry in entries} for side, entries in train.items()}
+    # Folders around all of a side's images, as in trainB/stained/patient1/, are no part of a patient's name.
+    shared = {
+        side: len(PurePosixPath(posixpath.commonpath(["/".join(p) for p in own])).parts) for side, own in paths.items()
+    }
     depths = {side: depth for side, own in paths.items() if (depth := shallowest_with_enough(own))}
     if not depths:
         few = any(path for own in paths.values() for path in own)
         return single, "by image" + f", as there are fewer than {ENOUGH_SUBFOLDERS} subfolders to split by" * few
 
     def unit(side: str, entry: Entry) -> Hashable:
-        return (side in depths and subfolders(entry)[: depths[side]]) or single(side, entry)
+        return (side in depths and subfolders(entry)[shared[side] : depths[side]]) or single(side, entry)
 
     others = "".join(f", but the {side}s, which have too few, by image" for side in train if side not in depths)
     return unit, f"by subfolder{others}"

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from stochflow import image_sets
 from stochflow.cli import UserError
-from stochflow.config import Config
+from stochflow.config import Config, nodata_codes
 from stochflow.data import Dataset, Recipe
 from stochflow.storage import seed_from
 from stochflow.survey import Entry, Listing
@@ -36,38 +36,48 @@ def kind(entry: Entry) -> str:
     return entry.label or entry.group
 
 
-def hold_out(sides: Sides, wanted: dict[str, Sequence[str]], unit: Unit = alone) -> Listing:
-    """Move a tenth of the entries to each `wanted` split, for the sides that it lists. The rest are "train"."""
+def hold_out(sides: Sides, wanted: dict[str, Sequence[str]], unit: Unit = alone, uneven: bool = False) -> Listing:
+    """Move a tenth of the entries to each `wanted` split, for the sides that it lists. The rest are "train".
+
+    If the units are `uneven`, as subfolders are, very large ones come last, and each class gets one where it can.
+    """
     units: dict[Hashable, list[tuple[str, Entry]]] = defaultdict(list)
     for side, entries in sides.items():
         for entry in entries:
             units[unit(side, entry)].append((side, entry))
+    quota = {side: held_out_count(len(entries)) for side, entries in sides.items()}
     left = Counter((side, kind(entry)) for side, entries in sides.items() for entry in entries)
     group_sizes = Counter(entry.group for entries in sides.values() for entry in entries)
+
+    def overshoot(key: Hashable) -> float:
+        return max(3, *(count / quota[side] for side, count in Counter(side for side, _ in units[key]).items()))
+
+    def can_leave(key: Hashable, members: Counter[tuple[str, str]]) -> bool:
+        """Training keeps some of both sides and of every kind, except of a group that leaves whole."""
+        groups = Counter(entry.group for _, entry in units[key] if entry.group)
+        gone, after = {group for group, count in groups.items() if count == group_sizes[group]}, left - members
+        return {side for side, _ in after} == set(sides) and all(m in after or m[1] in gone for m in members)
+
     listing: Listing = {name: {side: [] for side in its_sides} for name, its_sides in wanted.items()}
     taken, order = set(), sorted(units, key=seed_from)
     for name, split in listing.items():
-        quota = {side: held_out_count(len(sides[side])) for side in split}
-        for key in order:
-            needed = {side for side in split if len(split[side]) < quota[side]}
-            if not needed:
+        lacking = {entry.label for side in split for entry in sides[side] if entry.label and uneven}
+        for key in sorted(order, key=overshoot) if uneven else order:
+            short = {side for side in split if len(split[side]) < quota[side]}
+            if not short and not lacking:
                 break
             members = Counter((side, kind(entry)) for side, entry in units[key])
-            groups = Counter(entry.group for _, entry in units[key] if entry.group)
-            gone = {group for group, count in groups.items() if count == group_sizes[group]}  # needs no source
-            last_of_its_kind = any(left[member] == count and member[1] not in gone for member, count in members.items())
-            empties_a_side = {side for side, _ in left - members} != set(sides)
-            if key not in taken and not (last_of_its_kind or empties_a_side) and needed & {side for side, _ in members}:
+            if key not in taken and any(s in short or k in lacking for s, k in members) and can_leave(key, members):
                 taken.add(key)
-                left -= members
+                left, lacking = left - members, lacking - {entry.label for _, entry in units[key]}
                 for side, entry in units[key]:
                     if side in split and len(split[side]) < HELD_OUT_MOST:  # any others stay unused
                         split[side].append(entry)
         for side, entries in split.items():
             if not entries:
-                kept = "" if unit in (alone, by_name) else ", with those that belong together in one split"
+                cure = " and keep whole groups apart. Add more, or give --split-by image" * uneven
                 raise UserError(
-                    f"too few {side} images ({len(sides[side])}) to hold some out for the {name} split{kept}."
+                    f"too few {side} images ({len(sides[side])}) to hold some out for the {name} split{cure}."
                 )
             entries.sort(key=lambda entry: entry.name)
     return {"train": {s: [e for e in entries if unit(s, e) not in taken] for s, entries in sides.items()}} | listing
@@ -100,5 +110,8 @@ def finish(
         chosen = {entry.name for entry in train["target"]}
         train["source"] = [entry for entry in listing["train"]["source"] if entry.name in chosen]
     listing = {"train": train, "val": listing["val"], "test": listing["test"]}
-    recipes = {"source": replace(source, nodata=config.nodata), "target": replace(target, nodata=config.nodata)}
+    recipes = {
+        "source": replace(source, nodata=nodata_codes(config.nodata, "source")),
+        "target": replace(target, nodata=nodata_codes(config.nodata, "target")),
+    }
     return image_sets.build_dataset(listing, config.size or size, recipes, paired)

@@ -1,0 +1,40 @@
+"""Are new images in the units that a run was trained in? Their number type cannot tell decibels from linear power."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from stochflow import survey
+from stochflow.data import Domain
+
+
+def require_same(images: Iterable[tuple[object, Tensor]], domain: Domain) -> None:
+    """Refuse named images (C, H, W) whose values plainly lie outside what the run has seen. 8 bits have one unit."""
+    if domain.dtype == "uint8":
+        return
+    black, white = domain.black_white.flatten(1)  # nearly all of the training values lie between them
+    width, far_off, too_flat = white - black, list[str](), list[str | None]()
+    for name, image in images:
+        x = image.flatten(1)
+        low, high = x.nan_to_num(math.inf).amin(dim=1), x.nan_to_num(-math.inf).amax(dim=1)
+        median = x.nanmedian(dim=1).values
+        spread, varies = (x - median[:, None]).abs().nanmedian(dim=1).values, high > low  # a blank is in no units
+        shifted = ((median - (black + white) / 2).abs() > width) | (spread > 10 * width)
+        flat = (
+            ((low >= -1) & (high <= 1) & (width > 50))  # scaled to 1, for a run in counts
+            | ((low >= 0) & (high <= 255) & (width > 5000))  # scaled to 8 bits
+            | ((low >= 0) & (black + white < 0) & (spread < width / 50))  # linear, for a run in decibels
+        )
+        complaints = [
+            f"{name}: band {band} runs from {low[band]:.4g} to {high[band]:.4g}, and the run has seen "
+            f"{black[band]:.4g} to {white[band]:.4g}. Convert it to those units, or add --any-units if it is in them."
+            for band in torch.where(varies & (shifted | flat))[0][:1]
+        ]
+        if (varies & shifted).any():
+            far_off += complaints
+        elif varies.any():
+            too_flat += complaints or [None]
+    # One flat image among others is a calm scene. Only if all are flat is it a matter of units.
+    survey.refuse(far_off + ([str(complaint) for complaint in too_flat] if all(too_flat) else []))
