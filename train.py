@@ -2,7 +2,7 @@
 
 Each step draws a batch from both sides, pairs them, perturbs the sources, picks a point on a noisy path between
 each pair, and regresses the network on that path's velocity and noise. By default the pairing is minibatch optimal
-transport (OT), both noises are weak, and --two-stage spends the first fifth of the steps on noise as the source.
+transport (OT), both noises are weak, and --two-stage spends the first half of the steps on noise as the source.
 
     python train.py --data galaxies --two-stage
     python train.py --data FOLDER --two-stage
@@ -50,7 +50,7 @@ from stochflow.storage import seed_from
 
 OT_POOL = 256  # images a side that are coupled in one go: among more candidates, OT finds closer partners
 EMA_DECAY = 0.999
-REPORT_EVERY = 250  # steps between held-out losses and pictures, unless saves are rarer
+REPORT_EVERY = 500  # steps between held-out losses and pictures, unless saves are rarer
 
 # Sources x0 and targets x1, each (B, C, H, W); the targets' labels (B,); and 1 where both have data, (B, 1, H, W).
 Batch = tuple[Tensor, Tensor, Tensor, Tensor]

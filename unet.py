@@ -18,9 +18,15 @@ HEAD_WIDTH = 32  # channels in one attention head
 TIME_FREQUENCIES = 24  # of the time embedding
 
 
-def norm(channels: int, enabled: bool = True) -> nn.Module:
-    """GroupNorm, or nothing."""
-    return nn.GroupNorm(math.gcd(32, channels // 4, channels), channels) if enabled else nn.Identity()
+def group_norm(channels: int) -> nn.GroupNorm:
+    return nn.GroupNorm(math.gcd(32, channels // 4, channels), channels)
+
+
+class PixelNorm(nn.Module):
+    """Standardise each position's features by themselves. Unlike GroupNorm, it looks at no other position."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x.movedim(1, -1), x.shape[1:2], eps=1e-4).movedim(-1, 1)
 
 
 def zero_init(layer: nn.Module) -> nn.Module:
@@ -42,7 +48,7 @@ class Attention(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.heads = math.gcd(channels, max(1, channels // HEAD_WIDTH))
-        self.norm = norm(channels)
+        self.norm = group_norm(channels)
         self.qkv = nn.Conv2d(channels, 3 * channels, 1)
         self.out = zero_init(nn.Conv2d(channels, channels, 1))
 
@@ -55,11 +61,13 @@ class Attention(nn.Module):
 class Block(nn.Module):
     """A residual block: two convolutions added to their input, with the time acting between them."""
 
-    def __init__(self, c_in: int, c_out: int, c_time: int, attention: bool, normed: bool) -> None:
+    def __init__(self, c_in: int, c_out: int, c_time: int, attention: bool, local: bool) -> None:
         super().__init__()
-        self.norm1, self.conv1 = norm(c_in, normed), nn.Conv2d(c_in, c_out, 3, padding=1)
+        self.norm1 = nn.Identity() if local else group_norm(c_in)
+        self.conv1 = nn.Conv2d(c_in, c_out, 3, padding=1)
         self.time = nn.Linear(c_time, 2 * c_out)
-        self.norm2, self.conv2 = norm(c_out, normed), zero_init(nn.Conv2d(c_out, c_out, 3, padding=1))
+        self.norm2 = PixelNorm() if local else group_norm(c_out)
+        self.conv2 = zero_init(nn.Conv2d(c_out, c_out, 3, padding=1))
         self.skip = nn.Conv2d(c_in, c_out, 1) if c_in != c_out else nn.Identity()
         self.attention = Attention(c_out) if attention else nn.Identity()
 
@@ -74,7 +82,8 @@ class UNet(nn.Module):
     """The network for v and eta, on inputs with that many `channels`, and conditioned on one of `classes` if any.
 
     `widths` gives the channels at each level, finest first, and each level has `blocks` residual blocks. The
-    `attention` coarsest levels have self-attention, and `normed` blocks have GroupNorm. `forward` shows `local_gain`.
+    `attention` coarsest levels have self-attention. A `local` network has no statistic over the whole image, as
+    GroupNorm takes, so its output at a position depends only on the surroundings.
     """
 
     def __init__(
@@ -84,17 +93,16 @@ class UNet(nn.Module):
         blocks: int,
         attention: int = 1,
         classes: int = 0,
-        normed: bool = True,
-        local_gain: bool = False,
+        local: bool = False,
     ) -> None:
         super().__init__()
-        width, c_time = widths[0], 4 * widths[0]
+        width, c_time = widths[0], (2 if local else 4) * widths[0]
         self.time = nn.Sequential(nn.Linear(2 * TIME_FREQUENCIES, c_time), nn.SiLU(), nn.Linear(c_time, c_time))
         self.label = nn.Embedding(classes + 1, c_time) if classes else None  # row 0 stands for no label
 
         def level(c_in: int, depth: int) -> nn.ModuleList:
             c_out, attends = widths[depth], depth >= len(widths) - attention
-            return nn.ModuleList(Block(c_out if i else c_in, c_out, c_time, attends, normed) for i in range(blocks))
+            return nn.ModuleList(Block(c_out if i else c_in, c_out, c_time, attends, local) for i in range(blocks))
 
         pairs = list(pairwise(widths))  # (fine, coarse)
         self.stem = nn.Conv2d(channels, width, 3, padding=1)
@@ -103,11 +111,11 @@ class UNet(nn.Module):
         self.middle = level(widths[-1], len(pairs))
         self.narrow = nn.ModuleList(nn.Conv2d(coarse, fine, 1) for fine, coarse in reversed(pairs))
         self.up = nn.ModuleList(level(2 * widths[depth], depth) for depth in reversed(range(len(pairs))))
-        self.norm = norm(width, normed)
+        self.norm = nn.Identity() if local else group_norm(width)
         self.v_head = zero_init(nn.Conv2d(width, channels, 3, padding=1))
-        self.eta_head = zero_init(nn.Conv2d(width, channels, 3, padding=1))
+        self.eta_head = zero_init(nn.Conv2d(width, channels, 1 if local else 3, padding="same"))
         self.gains = zero_init(nn.Linear(c_time, 2 * channels))
-        self.local_gain = zero_init(nn.Conv2d(width, channels, 1)) if local_gain else None
+        self.local_gain = zero_init(nn.Conv2d(width, channels, 1)) if local else None
 
     def forward(self, x: Tensor, t: Tensor, label: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """x is (B, channels, H, W), of any H and W. t is (B,), or one time for the whole batch. label is (B,)."""
@@ -127,7 +135,7 @@ class UNet(nn.Module):
         # Much of both fields is the injected noise, read back from x. A gain on x does that directly.
         v_gain, eta_gain = self.gains(time)[:, :, None, None].chunk(2, dim=1)
         if self.local_gain is not None:  # lets the flow sharpen an edge here and flatten the ground there
-            v_gain = v_gain + self.local_gain(h)
+            v_gain = v_gain + 2 * self.local_gain(h).tanh()  # bounded, or a bright star could grow without limit
         return self.v_head(h) + v_gain * x, self.eta_head(h) + eta_gain * x
 
 
@@ -140,8 +148,8 @@ def run_blocks(level: nn.Module, h: Tensor, time: Tensor) -> Tensor:
 def architecture(channels: int, size: int, width: int | None) -> dict[str, Any]:
     """UNet's arguments for a grid of that size, which it halves until 4 to 7 positions a side are left.
 
-    From a `width` of 128 it is the papers' kind of network. The small one has no GroupNorm and no attention: they take
-    nearly half of its time and gain it nothing, and without them an output depends only on its surroundings.
+    From a `width` of 128 it is the papers' kind of network. The small one is local and has no attention: GroupNorm and
+    attention would take much of its time, and gain it nothing.
     """
     levels = range(max(1, int(math.log2(size)) - 1))
     if width and width >= 128:
@@ -149,4 +157,4 @@ def architecture(channels: int, size: int, width: int | None) -> dict[str, Any]:
     room = min(8 * math.ceil(channels / 6), 256)  # a third more than come in, so that none is squeezed out
     width = width or max(room, 64 if channels >= 16 or size <= 16 else 16)  # a grid of pixels is large, and shallow
     widths = [width * min(2 + i, 6) // 2 for i in levels]
-    return {"channels": channels, "widths": widths, "blocks": 1, "attention": 0, "normed": False, "local_gain": True}
+    return {"channels": channels, "widths": widths, "blocks": 1, "attention": 0, "local": True}

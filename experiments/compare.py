@@ -44,7 +44,7 @@ def methods(flags: dict[str, Any]) -> dict[str, Method]:
     paired = tasks.configure(flags).paired
     heun, apart = {"solver": "heun", "steps": 50, "kappa": 0}, {"coupling": "independent"}
     found = {
-        "default": Method("train", {} if paired else {"two_stage": 0.2}),
+        "default": Method("train", {} if paired else {"two_stage": True}),
         "standard-flow": Method("train", STANDARD | apart, heun),
         "ot-flow": Method("train", STANDARD | {"coupling": "ot"}, heun),
         "injections-recipe": Method("train", RECIPE, heun),

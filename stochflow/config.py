@@ -62,6 +62,7 @@ def option(default: Any, help: str, **flag: Any) -> Any:
     return field(default=default, metadata={"help": help, **flag})
 
 
+TWO_STAGE = 0.5  # what --two-stage means without a number
 COUNT, AMOUNT, FRACTION = number(int, 1), number(float, 0), number(float, 0, 1)
 
 # The default --vae-steps for each --vae.
@@ -98,8 +99,8 @@ class Config:
     max_train: int | None = option(None, "train on at most this many images a side", type=COUNT)
 
     two_stage: float = option(
-        0.0, "injection 1: share of the steps that start from noise; 0.2 if no number follows",
-        type=FRACTION, nargs="?", const=0.2, metavar="FRACTION",
+        0.0, "injection 1: share of the steps that start from noise; half if no number follows",
+        type=FRACTION, nargs="?", const=True, metavar="FRACTION",
     )  # fmt: skip
     source_noise: float = option(0.02, "injection 2: noise on the source; 1 in the paper", type=AMOUNT)
     gamma: str = option("sin2", "injection 3: shape of the interpolant noise")
@@ -129,7 +130,7 @@ class Config:
     batch: int = option(64, "images in a step, on all GPUs together", type=COUNT)
     accumulate: int = option(1, "work through each batch in this many parts, to save memory", type=COUNT)
     lr: float = option(3e-3, "AdamW's learning rate", type=number(float, 1e-12))
-    weight_decay: float = option(0.05, "AdamW's weight decay", type=AMOUNT)
+    weight_decay: float = option(0.2, "AdamW's weight decay", type=AMOUNT)
     save_every: int = option(250, "steps between checkpoints", type=COUNT)
     seed: int = option(0, "seed of the flow's weights, batches and noise", type=number(int, 0))
 

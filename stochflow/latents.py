@@ -73,7 +73,7 @@ class Latents:
 
     def unwhitened(self, indices: Tensor) -> Tensor:
         """Those images' latents before whitening, with 0 for no-data. Our own keep the pixels' distances."""
-        return (self.take(indices) * self.std).nan_to_num()
+        return self.take(indices).mul_(self.std).nan_to_num_()
 
     def take(self, indices: Tensor, turn: int = 0) -> Tensor:
         """Those images' latents on the device, under one of the eight flips and rotations."""

@@ -85,6 +85,7 @@ def resumed(config: Config, folder: Path, method: str) -> Config:
     if stored.get("method") != method:
         return config
     typed = config.typed | {"out", "typed"} | ({"epochs"} if "steps" in config.typed else set())
+    typed |= {"two_stage"} if config.two_stage and not stored["two_stage"] else set()  # the bare flag, on a run without
     stored |= {"vae": str(folder / runs.AUTOENCODER)} if stored["vae"] == "file" else {}
     return stored_config(folder, stored | {name: getattr(config, name) for name in typed})
 

@@ -242,3 +242,11 @@ def test_the_short_command_resumes_as_the_whole_one_does(folder):
     whole = fit("--data", folder, "--paired", "--out", "whole", "--steps", 8)
     fit("--data", folder, "--paired", "--out", "short")
     assert state(train.main(["--out", "short", "--steps", "8"])) == state(whole)
+
+
+def test_two_stage_without_a_number_resumes_any_share_but_none(folder):
+    fit("--data", folder, "--two-stage", 0.2, "--out", "some")
+    fit("--data", folder, "--out", "none")
+    assert checkpoints.load(fit("--data", folder, "--two-stage", "--out", "some"))["options"]["two_stage"] == 0.2
+    with pytest.raises(UserError, match=r"--two-stage 0\.0 \(not 0\.5\)"):
+        fit("--data", folder, "--two-stage", "--out", "none")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stochflow.cli import UserError, note
-from stochflow.config import VAE_STEPS, Config
+from stochflow.config import TWO_STAGE, VAE_STEPS, Config
 from stochflow.data import Dataset
 from stochflow.duplicates import mark_duplicates
 from stochflow.tasks import folder
@@ -32,13 +32,16 @@ def configure(flags: dict[str, Any]) -> Config:
         preset.pop("epochs", None)
     if flags.get("vae") in VAE_STEPS and flags["vae"] != preset.get("vae", Config.vae):
         preset.pop("vae_steps", None)  # they were meant for another autoencoder
-    options = preset | flags
+    options, typed = preset | flags, {name for name in flags if name != "data" or flags[name]}
+    if flags.get("two_stage") is True:  # the flag without a number, which any share of a resumed run satisfies
+        options["two_stage"] = preset.get("two_stage") or TWO_STAGE
+        typed.remove("two_stage")
     options["paired"] = paired or options.get("coupling") == "paired"
     options.setdefault("vae_steps", VAE_STEPS.get(options.get("vae", Config.vae), 0))
     if max(options.get("source_noise", 0), options.get("gamma_scale", 0)) > WEAK_NOISE:  # it bends the paths
         options.setdefault("solver_steps", 10)
     options.setdefault("times", "early" if options.get("coupling") == "paired" else "uniform")
-    return Config(**options, typed=frozenset(name for name in flags if name != "data" or flags[name]))
+    return Config(**options, typed=frozenset(typed))
 
 
 def load(config: Config) -> Dataset:

@@ -20,7 +20,7 @@ from stochflow.tasks import pairs, split_rules, splits
 PRESET: dict[str, Any] = {}  # the defaults in config.py were chosen for this task
 PAIRED: dict[str, Any] = {  # chosen on the validation split of radar and optical pairs (docs/floweo.md)
     "coupling": "paired", "source_noise": 0.0, "gamma_scale": 0.0, "crop": 0.5, "flips": True, "batch": 32,
-    "steps": 4000, "solver": "euler", "solver_steps": 2,
+    "lr": 1.5e-3, "steps": 3800, "solver": "euler", "solver_steps": 2,
 }  # fmt: skip
 SIDES = {"source": "A", "target": "B"}
 HELD_OUT = ("val", "test")
