@@ -120,7 +120,7 @@ class Config:
     )
     vae_width: int | None = option(None, "its channels at full resolution (default: by size)", type=number(int, 4))
 
-    steps: int = option(2500, "the flow's training steps, both stages together", type=COUNT)
+    steps: int = option(2000, "the flow's training steps, both stages together", type=COUNT)
     epochs: int | None = option(None, "passes over the targets, in place of --steps", type=COUNT)
     width: int | None = option(
         None,
