@@ -25,27 +25,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stochflow import (
-    animation,
-    checkpoints,
-    class_labels,
-    cli,
-    data,
-    devices,
-    held_out,
-    inputs,
-    interpolants,
-    latents,
-    outputs,
-    runs,
-    sampling_options,
-    unet,
-    vae,
-)
+from stochflow import interpolants, unet, vae
+
+# isort: split
+from stochflow import animation, checkpoints, class_labels, cli, data, devices, held_out, inputs, latents, outputs, runs
 from stochflow.checkpoints import Checkpoint
 from stochflow.cli import UserError
 from stochflow.data import Domain, Images
 from stochflow.latents import Codec
+from stochflow.sampling_options import given_options, make_parser, resolve_options
 from stochflow.storage import seed_from
 
 Field = Callable[[Tensor, Tensor], Tensor]  # (x, t) -> dx/dt, where t is a scalar
@@ -306,7 +294,7 @@ def make_flow(model: unet.UNet, codec: Codec, checkpoint: Checkpoint, in_stage_o
 
 def choose_sampler(trained: Mapping[str, Any], given: Mapping[str, Any]) -> Sampler:
     """The options that were `given`, and for the rest the solver, steps and noise that the run was `trained` for."""
-    sampler = Sampler(**sampling_options.resolve(trained, given, solver_names()))
+    sampler = Sampler(**resolve_options(trained, given, solver_names()))
     if sampler.solver in SDE_SOLVERS and trained["gamma_scale"] == 0:
         raise UserError("an SDE needs the score, which a run with --gamma-scale 0 does not have. Use --solver heun.")
     if sampler.reverse and trained["source_noise"]:
@@ -332,10 +320,10 @@ def film(path: Path, flow: Flow, sampler: Sampler, sources: Images) -> None:
 
 
 def main(argv: Sequence[str]) -> None:
-    args = sampling_options.parser(__doc__, solver_names()).parse_args(argv)
+    args = make_parser(__doc__, solver_names()).parse_args(argv)
     outputs.check(args.out, args.input)
     flow = load(args.run)
-    sampler = choose_sampler(flow.options, sampling_options.given(args))
+    sampler = choose_sampler(flow.options, given_options(args))
     start, end = (flow.domains[side] for side in sampler.sides)
     label = class_labels.find_class(args.label, flow.classes)
     if args.input:  # one set of sources for each shape

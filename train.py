@@ -22,31 +22,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stochflow import (
-    class_labels,
-    cli,
-    data,
-    devices,
-    interpolants,
-    latents,
-    loop,
-    monitor,
-    nodata,
-    optim,
-    processes,
-    runs,
-    sample,
-    tasks,
-    unet,
-    vae,
-    views,
-)
+from stochflow import interpolants, sample, unet, vae
+
+# isort: split
+from stochflow import class_labels, cli, data, devices, latents, loop, monitor, nodata, optim, processes, runs, tasks
 from stochflow.autoencoders import TrainingImages
 from stochflow.checkpoints import CodecState
 from stochflow.config import Config, make_parser
 from stochflow.latents import Codec, Latents
 from stochflow.start import open_run
 from stochflow.storage import seed_from
+from stochflow.views import draw_view
 
 OT_POOL = 256  # images a side that are coupled in one go: among more candidates, OT finds closer partners
 EMA_DECAY = 0.999
@@ -162,7 +148,7 @@ def epoch_batches(sources: Latents, targets: Latents, config: Config, pool: int,
             x0, x1 = sources.unwhitened(pool_i), targets.unwhitened(pool_j)  # so that near means near in pixels
             pool_i = pool_i[interpolants.ot_coupling(x0, x1, targets.labels[pool_j])]
         for batch_i, batch_j in zip(pool_i.split(config.batch), pool_j.split(config.batch), strict=True):
-            view = views.draw(size, config.crop_side(size), config.flips, generator)  # one crop and flip for both sides
+            view = draw_view(size, config.crop_side(size), config.flips, generator)  # one crop and flip for both sides
             x0, x1 = sources.take(batch_i, view.turn), targets.take(batch_j, view.turn)
             x0, x1, valid = nodata.blank_both(view.crop(x0), view.crop(x1))
             yield x0, x1, devices.send(targets.labels[batch_j]), valid

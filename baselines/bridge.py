@@ -35,7 +35,9 @@ def bridge_step(x: Tensor, x1: Tensor, t: float, s: float, sigma: float, noise: 
 def fit(run: Run, channels: int, width: int) -> Move:
     """Train or resume the networks, and return the function that translates with them."""
     a, side = run.config.gamma_scale, run.config.crop_side(run.dataset["train"]["target"].shape[-1])
-    model = devices.place(unet.UNet(**unet.architecture(channels, side, width)))
+    run.checkpoint.setdefault("unet", unet.architecture(channels, side, width))  # a resumed run keeps its own
+    run.checkpoint["unet"]["classes"] = 0
+    model = devices.place(unet.UNet(**run.checkpoint["unet"]))
     ema, optimiser = copy.deepcopy(model), torch.optim.Adam(model.parameters(), betas=(0.9, 0.95), fused=True)
 
     def guess(network: unet.UNet, x: Tensor, t: Tensor) -> Tensor:

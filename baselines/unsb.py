@@ -89,7 +89,7 @@ def fit(run: Run, channels: int, width: int) -> Move:
     for a, b, lr in pixels.steps(run, G=G, D=D, E=E, heads=heads, **optimisers):
         k = int(torch.randint(STEPS, ()))
         step = devices.send(torch.tensor([k]))
-        view = views.draw(sources.x.shape[-1], a.shape[-1], run.config.flips)
+        view = views.draw_view(sources.x.shape[-1], a.shape[-1], run.config.flips)
         others = view.crop(sources.take(torch.randint(len(sources), (len(a),)), view.turn)).nan_to_num()
         states = state_at(G, torch.cat([a, others, b]), k)
         (x, x_other, _), (fake, fake_other, b_again) = states.chunk(3), G(states, k).chunk(3)

@@ -191,7 +191,7 @@ def main(argv: Sequence[str]) -> None:
         options |= {"root" if options["data"] in tasks.TASKS else "data": str(args.data)}
     elif not Path(where := options["root"] or options["data"]).exists() and where not in tasks.TASKS:
         raise UserError(f"the masks are in the run's data, which is no longer at {where}. Give its place as --data.")
-    sampler = sample.choose_sampler(options, sampling_options.given(args))
+    sampler = sample.choose_sampler(options, sampling_options.given_options(args))
 
     test = prepare(run, options, split, args.model, args.model_steps, args.ignore)
     if outputs:

@@ -69,7 +69,10 @@ def trained(train: Images, legend: Legend, steps: int) -> Predictor:
         optimiser = torch.optim.AdamW(network.parameters(), fused=True)
         state = {"network": network, "optimiser": optimiser}
         for step in loop.resume_steps_alone("downstream model", state, unfinished, steps, SEED, every=500):
-            batch, view = train.take(torch.randint(len(train), (BATCH,)).tolist()), views.draw(side, side, flips=True)
+            batch, view = (
+                train.take(torch.randint(len(train), (BATCH,)).tolist()),
+                views.draw_view(side, side, flips=True),
+            )
             x, right = view.apply(normalise(batch.pixels(), scale)), legend.answers(batch)
             with devices.mixed_precision():
                 logits = network(devices.send(x))

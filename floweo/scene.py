@@ -134,7 +134,7 @@ def main(argv: Sequence[str]) -> None:
     if args.out.exists() or args.out.suffix.lower() not in (".tif", ".tiff"):
         raise UserError(f"--out {args.out} must be a .tif file that does not exist yet.")
     flow = sample.load(args.run)
-    sampler = sample.choose_sampler(flow.options, sampling_options.given(args))
+    sampler = sample.choose_sampler(flow.options, sampling_options.given_options(args))
     if sampler.solver not in sample.ODE_SOLVERS:
         raise UserError("under an SDE, overlapping tiles would not agree. Use --solver euler or heun.")
     label = flow.classes.index(name) + 1 if (name := class_labels.find_class(args.label, flow.classes)) else 0

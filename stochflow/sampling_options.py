@@ -31,7 +31,7 @@ def add_input_flags(flags: argparse.ArgumentParser) -> None:
     flags.add_argument("--any-units", action="store_true", help="accept new images far from the training values")
 
 
-def parser(description: str | None, solvers: Sequence[str]) -> Parser:
+def make_parser(description: str | None, solvers: Sequence[str]) -> Parser:
     """The flags of sample.py."""
     flags = Parser(description)
     flags.add_argument("run", type=Path, help="the folder that train.py wrote")
@@ -50,12 +50,12 @@ def parser(description: str | None, solvers: Sequence[str]) -> Parser:
     return flags
 
 
-def given(args: argparse.Namespace) -> dict[str, Any]:
+def given_options(args: argparse.Namespace) -> dict[str, Any]:
     """The sampling options among a command's flags."""
     return {name: value for name, value in vars(args).items() if name in OPTIONS}
 
 
-def resolve(trained: Mapping[str, Any], given: Mapping[str, Any], solvers: Sequence[str]) -> dict[str, Any]:
+def resolve_options(trained: Mapping[str, Any], given: Mapping[str, Any], solvers: Sequence[str]) -> dict[str, Any]:
     """The fields of a Sampler: the `given` options, from flags or keywords, over the defaults of a run's training."""
     options = {name: checked(name, value, solvers) for name, value in given.items() if value is not None}
     if options.pop("fast", False):

@@ -52,6 +52,8 @@ def open_run(config: Config, method: str = "flow", signed: bool = False) -> Iter
         raise UserError("this machine's training images differ from the first machine's.")
     if vae_choice and vae_choice.finished and "vae_steps" in config.typed:
         note("A run's autoencoder is used as it is, whatever --vae-steps says.")
+    if config.vae == "linear" and config.typed & {"vae_steps", "vae_width"}:
+        note("The linear autoencoder has no steps and no width. For one that is trained, add --vae train.")
     with ExitStack() as held:
         folder, checkpoint = processes.on_first(held.enter_context, open_run_folder(setup, method))
         signed = signed or bool(vae_choice and vae_choice.published)

@@ -35,7 +35,7 @@ class View:
         return self.crop(turned(x, self.turn))
 
 
-def draw(side: int, crop: int, flips: bool, generator: torch.Generator | None = None) -> View:
+def draw_view(side: int, crop: int, flips: bool, generator: torch.Generator | None = None) -> View:
     """A random view of `crop` positions a side, from a grid of `side`."""
     top, left = torch.randint(side - crop + 1, (2,), generator=generator).tolist()
     return View(int(torch.randint(TURNS, (), generator=generator)) if flips else 0, top, left, crop)

@@ -93,7 +93,7 @@ def test_a_run_its_output_folder_and_foreign_outputs_are_scored_alike(tmp_path, 
 @pytest.mark.slow
 def test_the_built_in_task_is_adapted_and_can_be_reversed(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(rivers, "COUNTS", {"train": 100, "val": 4, "test": 10})
-    run = fit("--data", "rivers", "--size", 16, "--steps", 200, "--width", 64, "--batch", 8, "--times", "uniform")
+    run = fit("--data", "rivers", "--size", 32, "--steps", 1200, "--width", 64, "--batch", 16, "--times", "uniform")
     assert "simulated" in capsys.readouterr().err
     result = adapted(capsys, run, "--model-steps", 80, "--steps", 10)
     assert result["no_adaptation"]["miou"] + 15 < result["adapted"]["miou"] < result["upper_bound"]["miou"]
@@ -101,7 +101,7 @@ def test_the_built_in_task_is_adapted_and_can_be_reversed(monkeypatch, tmp_path,
     ours, true = (
         np.stack([read_image(p) for p in sorted(tmp_path.glob(f"back/{k}/*"))]) for k in ("generated", "target")
     )
-    assert ours.shape == (10, 16, 16, 1)
+    assert ours.shape == (10, 32, 32, 1)
     assert np.corrcoef(ours.flatten(), true.flatten())[0, 1] > 0.6
 
 
