@@ -2,7 +2,7 @@
 
 import importlib
 import multiprocessing
-import re
+import os
 import sys
 import tempfile
 import time
@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stochflow import sample, start, tasks, train
 
+from . import common
 from .common import as_flags
 
 WARM_UP, TIMED = 8, 24  # steps of a trial
@@ -74,8 +75,7 @@ def peak_memory() -> float | None:
     """In GB: of the GPU's tensors, or of the whole process where Linux tells."""
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated() / 1e9
-    status = Path("/proc/self/status")
-    return int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0]) * 1024 / 1e9 if status.exists() else None
+    return common.peak_memory(os.getpid())
 
 
 def costs(script: str, *arguments: Any) -> dict[str, Any]:

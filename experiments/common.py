@@ -3,12 +3,14 @@
 import argparse
 import math
 import os
+import re
 import shlex
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +87,13 @@ def markdown(title: str, rows: Rows, columns: Iterable[str] = COLUMNS) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
+def peak_memory(pid: int) -> float | None:
+    """The most memory that a running process has held, in GB, where Linux tells."""
+    with suppress(OSError, IndexError):
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) * 1024 / 1e9
+    return None
+
+
 def time_command(words: list[str], cache: Path | None = None) -> tuple[float, float]:
     """Run a command, with that cache if one is given. Returns its seconds, and its peak of memory in GB if known."""
     environment = os.environ | {"PYTHONPATH": str(Path(stochflow.__path__[0]).parent)}
@@ -92,10 +101,10 @@ def time_command(words: list[str], cache: Path | None = None) -> tuple[float, fl
     with tempfile.TemporaryFile() as said:
         began, memory = time.perf_counter(), math.nan
         process = subprocess.Popen(words, env=environment, stdout=said, stderr=said)
-        if sys.platform == "linux":
-            _, status, usage = os.wait4(process.pid, 0)
-            process.returncode, memory = os.waitstatus_to_exitcode(status), usage.ru_maxrss * 1024 / 1e9
-        if process.wait():
+        while process.poll() is None:
+            memory = peak_memory(process.pid) or memory
+            time.sleep(0.02)
+        if process.returncode:
             said.seek(0)
             raise UserError(f"`{shlex.join(words)}` failed: {said.read().decode(errors='replace').strip()[-300:]}")
         return time.perf_counter() - began, memory
