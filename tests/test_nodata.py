@@ -25,6 +25,7 @@ def with_gap(rng, image, share=0.4):
 
 
 @pytest.mark.parametrize("space", [[], ["--vae", "none"]])
+@pytest.mark.slow
 def test_gaps_in_paired_targets_do_not_flatten_what_is_learned(space, tmp_path):
     root = make_floats(tmp_path / "data", noise, lambda rng, x: with_gap(rng, 2 * x), train=80)
     x = read_image(root / "testA/0.npy")
@@ -32,6 +33,7 @@ def test_gaps_in_paired_targets_do_not_flatten_what_is_learned(space, tmp_path):
     assert np.polyfit(x.ravel(), y.ravel(), 1)[0] == pytest.approx(2, abs=0.06)
 
 
+@pytest.mark.slow
 def test_an_unpaired_flow_does_not_learn_to_draw_its_targets_gaps(tmp_path):
     root = make_floats(tmp_path / "data", noise, lambda rng, _: with_gap(rng, noise(rng), 0.7), train=200, test=16)
     sources = np.stack([read_image(path) for path in root.glob("testA/*")])
