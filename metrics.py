@@ -80,12 +80,8 @@ def pairwise_mse(x: Tensor, y: Tensor) -> Tensor:
     """(n, m): the mean squared error between each image of x and each of y, over the pixels that are valid in both."""
     total, count = torch.zeros(2, len(x), len(y), dtype=torch.float64)
     for a, b in zip(x.flatten(1).split(4096, dim=1), y.flatten(1).split(4096, dim=1), strict=True):  # to save memory
-        valid_a, valid_b, a, b = (
-            a.isfinite().double(),
-            b.isfinite().double(),
-            a.nan_to_num().double(),
-            b.nan_to_num().double(),
-        )
+        valid_a, valid_b = a.isfinite().double(), b.isfinite().double()
+        a, b = a.nan_to_num().double(), b.nan_to_num().double()
         total += a**2 @ valid_b.T + valid_a @ (b**2).T - 2 * a @ b.T
         count += valid_a @ valid_b.T
     errors = (total / count).clamp(min=0)

@@ -1,4 +1,4 @@
-"""A diffusion bridge with x1 prediction, in pixels, on our unet.UNet (FlowEO's appendix C).
+"""A diffusion bridge with x1 prediction, in pixels, on our UNet (FlowEO's appendix C).
 
 Training pins a Brownian motion to a source and a target, x_t = (1 - t) x0 + t x1 + sigma sqrt(t (1 - t)) z, and the
 network guesses x1. Sampling takes a short step of the bridge towards each new guess. That path is our `sqrt`

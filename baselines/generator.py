@@ -39,10 +39,8 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 def from_noise(codec: Codec, split: Split, classes: list[str], flips: bool = False) -> train.Sides:
     """Zeros as the sources, which unit source noise turns into N(0, I), and both domains as labelled targets."""
-    x, source_labels = (
-        latents.encode_all(codec, split, flips),
-        torch.full((len(split["source"]),), source_label(classes)),
-    )
+    x = latents.encode_all(codec, split, flips)
+    source_labels = torch.full((len(split["source"]),), source_label(classes))
     labels = torch.cat([source_labels, class_labels.numbers(split["target"], classes).clamp(min=1)])
     return Latents(torch.zeros_like(x[:, :1]).expand_as(x), labels, labels), Latents(x, labels, labels)
 
@@ -58,17 +56,13 @@ def main(args: argparse.Namespace, method: Method, record: dict[str, object], le
     options = replace(tasks.configure(command.typed(args)), **FROM_NOISE)
     with processes.joined(), start.open_run(options, "generator") as run:
         codec, classes = train.prepare_codec(run), run.checkpoint["classes"]
-        training, validation = (
-            from_noise(codec, run.dataset["train"], classes, run.config.flips),
-            from_noise(codec, run.validation, classes),
-        )
+        training = from_noise(codec, run.dataset["train"], classes, run.config.flips)
+        validation = from_noise(codec, run.validation, classes)
         ema = train.training_loop(run, codec, training, validation, classes=source_label(classes))
         if not processes.is_first():
             return
-        flow, sampler = (
-            sample.make_flow(ema, codec, run.checkpoint),
-            sample.Sampler("heun", args.solver_steps, run.config.seed),
-        )
+        flow = sample.make_flow(ema, codec, run.checkpoint)
+        sampler = sample.Sampler("heun", args.solver_steps, run.config.seed)
 
         def move(x0: Tensor, label: Tensor, noise: sample.Noise) -> Tensor:
             return method(flow, sampler, x0, torch.full_like(label, source_label(classes)), label.clamp(min=1), noise)

@@ -2,7 +2,7 @@
 
 The first table times whole commands, each in a new process: the scripts, the installed command if there is one, and
 Python. The second times the stages within one process, and holds the training step against the machine's own rate.
-On CUDA, the papers' sizes are added. Given a run, it scores that run's solvers in place of all this.
+On CUDA, the paper's own step is added. Given a run, it scores that run's solvers in place of all this.
 
     python -m experiments.bench --inception torchvision
     python -m experiments.bench RUN --inception torchvision [--nfe 2 4 8]

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import stochflow
-from stochflow import checkpoints, held_out, metrics, sample, scored, train
+from stochflow import checkpoints, held_out, metrics, provenance, sample, scored, train
 from stochflow.cli import UserError
 from stochflow.outputs import RECORD, read_record
 
@@ -112,4 +112,4 @@ def time_command(words: list[str], cache: Path | None = None) -> tuple[float, fl
 
 def script(name: str) -> list[str]:
     """The words that start one of the seven scripts."""
-    return [sys.executable, str(Path(stochflow.__path__[-1], f"{name}.py"))]
+    return [sys.executable, str(provenance.HOME / f"{name}.py")]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +10,7 @@ from torch import Tensor
 from stochflow.cli import UserError, note
 from stochflow.data import Images, in_parallel
 from stochflow.nodata import where_missing
+from stochflow.tasks.pairs import scene_key
 from stochflow.transforms import centre_square
 
 from .accuracy import IGNORED
@@ -101,11 +101,8 @@ def same_scenes(sources: Images, targets: Images) -> tuple[Images, Images]:
     if sources.paired:
         return sources, targets
 
-    def stem(images: Images, name: str) -> str:
-        return PurePosixPath(*PurePosixPath(name).parts[name in images.labels :]).with_suffix("").as_posix().casefold()
-
-    by_stem = {stem(targets, name): name for name in targets.names}
-    partner = {name: by_stem[stem(sources, name)] for name in sources.names if stem(sources, name) in by_stem}
+    by_key = {scene_key(name, name in targets.labels): name for name in targets.names}
+    partner = {name: by_key[key] for name in sources.names if (key := scene_key(name, False)) in by_key}
     if 2 * len(partner) <= len(sources):
         raise UserError(
             "this run holds out other scenes on each side, so the three scores could not be compared.\n"

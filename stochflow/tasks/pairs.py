@@ -16,9 +16,13 @@ from stochflow.survey import MOST_NAMED, Entry
 from stochflow.tasks.splits import Sides
 
 
+def scene_key(name: str, below_class: bool) -> str:
+    """What an image shares with its partner and its mask: its stem and subfolders, less one that names a class."""
+    return PurePosixPath(*PurePosixPath(name).parts[below_class:]).with_suffix("").as_posix().casefold()
+
+
 def stem(entry: Entry) -> str:
-    """With its subfolders, except one that names a class."""
-    return PurePosixPath(*PurePosixPath(entry.name).parts[bool(entry.label) :]).with_suffix("").as_posix().casefold()
+    return scene_key(entry.name, bool(entry.label))
 
 
 def by_stem(entries: Iterable[Entry]) -> dict[str, Entry]:
@@ -50,7 +54,7 @@ def pair_up(sides: Sides, split: str) -> Sides:
 
 def with_masks(sides: Sides, folder: Path) -> Sides:
     """Note where each image's mask is. Nothing reads it until a segmenter asks."""
-    masks = {str(PurePosixPath(name).with_suffix("")).casefold(): path for name, path in find_images(folder).items()}
+    masks = {scene_key(name, False): path for name, path in find_images(folder).items()}
     palette: dict[int, tuple[int, ...]] = {}
     return {
         side: [replace(e, mask=partial(read_mask, masks[stem(e)], palette)) if stem(e) in masks else e for e in entries]
