@@ -1,0 +1,180 @@
+"""Georeferenced rasters and JPEG 2000, through rasterio and the GDAL within it.
+
+GDAL opens overviews and masks with whichever driver they ask for, and some drivers follow links to other files or to
+URLs. So the driver is always named, sidecars are visible only while metadata is read, and masks are opened here.
+"""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from threading import Lock
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stochflow.cli import need, printable
+from stochflow.formats.alpha import AlphaTag, Take, measured_bands
+from stochflow.formats.arrays import calibrated, equals, strips, with_mask
+from stochflow.formats.headers import Header, Opened, pixel_size
+from stochflow.formats.names import format_of, sidecars
+
+EARTH_RADIUS = 6_371_008.8  # metres, on average
+BLOCK_CACHE = 2**27  # bytes; GDAL would take a twentieth of the machine's memory
+WARNINGS = Lock()  # Python's warning filters are shared by all threads
+
+
+class Raster(NamedTuple):
+    """What GDAL knows of a file. The sequences have an entry for each band."""
+
+    header: Header
+    nodata: Sequence[float | None]
+    nodata_colour: Sequence[float]  # a pixel is no-data if all its bands have these values; empty if there are none
+    scales: Sequence[float]
+    offsets: Sequence[float]
+    alpha: AlphaTag | None
+    place: dict[str, Any]  # whichever the file has of crs, transform, gcps and rpcs
+
+
+@contextmanager
+def dataset(path: Path, mode: str = "r", with_sidecars: bool = False) -> Iterator[Any]:
+    rasterio = need("rasterio", "GeoTIFF or JPEG 2000")
+    listing = "TRUE" if with_sidecars else "EMPTY_DIR"
+    settings = rasterio.Env(
+        GDAL_DISABLE_READDIR_ON_OPEN=listing, GDAL_CACHEMAX=BLOCK_CACHE, GDAL_TIFF_INTERNAL_MASK=True
+    )
+    with settings, path.open(mode + "b") as handle:
+        name = str(path.absolute())
+        name = name if printable(name) == name else f"/dev/fd/{handle.fileno()}"  # rasterio takes only UTF-8
+        try:
+            with WARNINGS, warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning):
+                file = rasterio.open(name, mode, driver="JP2OpenJPEG" if format_of(path) == "jpeg2000" else "GTiff")
+            with file:
+                if "OVERVIEW_FILE" in map(str.upper, file.tags(ns="OVERVIEWS")):
+                    raise ValueError("it links to another file for its overviews; save a copy without them")
+                yield file
+        except rasterio.errors.RasterioIOError as error:
+            raise ValueError(str(error.__cause__ or error)) from error
+
+
+def describe(path: Path) -> Raster:
+    """Read a raster's metadata, from the file and from its .aux.xml, world file or RPC file."""
+    with dataset(path, with_sidecars=True) as file:
+        transform = None if file.transform.is_identity else file.transform
+        place = {"crs": file.crs, "transform": transform, "gcps": file.gcps[0] and file.gcps, "rpcs": file.rpcs}
+        alpha = None
+        if file.count > 1 and file.driver != "GTiff" and file.colorinterp[-1].name == "alpha":
+            bits = file.tags(file.count, "IMAGE_STRUCTURE").get("NBITS", 8 * np.dtype(file.dtypes[-1]).itemsize)
+            alpha = AlphaTag(file.count - 1, 2 ** int(bits) - 1)
+        colour = [float(value) for value in file.tags().get("NODATA_VALUES", "").split()]
+        header = Header(None, file.height, file.width, file.count, ground_size(file) if transform else None)
+        colour, place = colour if len(colour) == file.count else [], {key: v for key, v in place.items() if v}
+        return Raster(header, file.nodatavals, colour, file.scales, file.offsets, alpha, place)
+
+
+def ground_size(file: Any) -> tuple[float, float] | None:
+    """A pixel's height and width in metres. Degrees are converted at the latitude of the scene's centre."""
+    if not file.crs or file.crs.units_factor[0] == "unknown":
+        return None
+    t, east = file.transform, file.crs.units_factor[1]  # metres or radians to a unit of the CRS
+    north = east
+    if file.crs.is_geographic:
+        latitude = north * (t.f + t.d * file.width / 2 + t.e * file.height / 2)
+        east, north = east * EARTH_RADIUS * math.cos(latitude), north * EARTH_RADIUS
+    return pixel_size(math.hypot(t.b * east, t.e * north), math.hypot(t.a * east, t.d * north))
+
+
+def read_bands(path: Path, numbers: list[int]) -> np.ndarray:
+    """The stored values (H, W, C) of those bands."""
+    with dataset(path) as file:
+        return file.read([number + 1 for number in numbers]).transpose(1, 2, 0)
+
+
+def without_nodata(path: Path, raster: Raster, take: Take, image: np.ndarray, numbers: list[int]) -> np.ndarray:
+    """Mask the stored bands `numbers` of a raster by its no-data values, its no-data colour and its .msk sidecar."""
+    values, codes = np.ma.getdata(image), [raster.nodata[number] for number in numbers]
+    if any(code is not None and not math.isnan(code) for code in codes):
+        known = list(enumerate(math.nan if code is None else code for code in codes))
+        image = with_mask(image, lambda rows: np.dstack([equals(values[rows, :, i], code) for i, code in known]))
+    if raster.nodata_colour:
+        blank = np.ones((*image.shape[:2], 1), bool)
+        for band, code in enumerate(raster.nodata_colour):
+            blank &= (values[..., [numbers.index(band)]] if band in numbers else take([band])) == code
+        image = with_mask(image, lambda rows: blank[rows])
+    if sidecar := next((other for other in sidecars(path) if other.suffix.lower() == ".msk"), None):
+        with dataset(sidecar) as file:
+            if file.shape != image.shape[:2] or file.count not in (1, len(raster.nodata)):
+                raise ValueError(f"its mask {sidecar.name} is of another shape; delete it, or make it again")
+            indexes = [1] if file.count == 1 else [number + 1 for number in numbers]
+            image = with_mask(
+                image, lambda rows: np.dstack(file.read(indexes, window=(rows, slice(0, file.width))) == 0)
+            )
+    return image
+
+
+def in_physical_units(raster: Raster, image: np.ndarray, numbers: list[int]) -> np.ndarray:
+    """Apply each band's scale and offset. If any band of the file has one, all become floats."""
+    if set(raster.scales) == {1} and set(raster.offsets) == {0}:
+        return image
+    return calibrated(image, [np.take(raster.offsets, numbers), np.take(raster.scales, numbers)])
+
+
+def open_jpeg2000(path: Path, pages: str | None) -> Opened:
+    """Open a JPEG 2000 file, georeferenced or not."""
+    raster, take = describe(path), partial(read_bands, path)
+
+    def read(bands: Sequence[int] | None) -> np.ndarray:
+        image, numbers = measured_bands(take, raster.header.bands, raster.alpha, bands)
+        return in_physical_units(raster, without_nodata(path, raster, take, image, numbers), numbers)
+
+    return Opened(raster.header._replace(bands=raster.header.bands - bool(raster.alpha)), lambda _: read(None), read)
+
+
+def georeference(path: Path, like: Raster, orientation: int, missing: np.ndarray | None) -> None:
+    """Make a TIFF cover the ground that `like` covers. `missing` (H, W) becomes its mask.
+
+    The TIFF is upright. `like` is stored in that orientation, and its coordinates refer to the pixels as stored.
+    """
+    rasterio, place = need("rasterio", "GeoTIFF"), dict(like.place)
+    with dataset(path, "r+") as file:
+        to_input = pixel_map(file.shape, like.header, orientation)
+        to_output = np.linalg.inv(to_input)
+        if "transform" in place:
+            place.pop("gcps", None)  # a GeoTIFF holds one or the other
+            place["transform"] = rasterio.Affine(*(np.reshape(tuple(place["transform"]), (3, 3)) @ to_input)[:2].flat)
+        if "gcps" in place:
+            points, crs = place["gcps"]
+            for point in points:
+                point.col, point.row, _ = to_output @ (point.col, point.row, 1)
+            place["gcps"] = points, crs or rasterio.CRS()
+        if "rpcs" in place:
+            place["rpcs"] = rasterio.rpc.RPC(**moved_rpcs(place["rpcs"].to_dict(), to_output))
+        for key, value in place.items():
+            setattr(file, key, value)
+        if missing is not None:
+            for rows in strips(missing.shape):
+                file.write_mask(~missing[rows], window=rasterio.windows.Window.from_slices(rows, (0, file.width)))
+
+
+def pixel_map(shape: Sequence[int], stored: Header, orientation: int) -> np.ndarray:
+    """The matrix from (column, row, 1) in an upright image of that shape to the same place in the stored image."""
+    unit = np.diag([1 / shape[1], 1 / shape[0], 1])
+    if orientation in (2, 3, 6, 7):
+        unit[0] = unit[2] - unit[0]
+    if orientation in (3, 4, 7, 8):
+        unit[1] = unit[2] - unit[1]
+    matrix = unit[[1, 0, 2] if orientation in (5, 6, 7, 8) else [0, 1, 2]] * [[stored.width], [stored.height], [1]]
+    return np.where(np.isclose(matrix, matrix.round(), 1e-14, 0), matrix.round(), matrix)  # 49 * (1 / 49) is not 1
+
+
+def moved_rpcs(rpcs: dict[str, Any], to_output: np.ndarray) -> dict[str, Any]:
+    """Rational polynomial coefficients for the output's pixels. They count from the centre of the first pixel."""
+    moved = dict(rpcs)
+    for new, (by_column, by_row, shift) in zip(("samp", "line"), to_output[:2], strict=True):
+        old, factor = ("samp", by_column) if by_column else ("line", by_row)
+        moved |= {f"{new}_{part}_coeff": rpcs[f"{old}_{part}_coeff"] for part in ("num", "den")}
+        moved[f"{new}_off"] = float((rpcs[f"{old}_off"] + 0.5) * factor + shift - 0.5)
+        moved[f"{new}_scale"] = float(rpcs[f"{old}_scale"] * factor)
+    return moved

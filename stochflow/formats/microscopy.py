@@ -1,0 +1,57 @@
+"""What ImageJ and OME say about a TIFF: its pixel size, its calibration, and whether it is whole."""
+
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from stochflow.formats.headers import pixel_size
+
+# In lower case. Inches are left out: ImageJ takes them from any picture's print resolution.
+METRES = {"km": 1e3, "m": 1, "meter": 1, "cm": 1e-2, "mm": 1e-3, "nm": 1e-9, "pm": 1e-12, "å": 1e-10, "\\u00c5": 1e-10}
+METRES |= dict.fromkeys(["um", "\u00b5m", "\u03bcm", "\\u00b5m", "micron", "microns", "micrometer"], 1e-6)
+IMAGEJ_POLYNOMIALS, IMAGEJ_UNCALIBRATED = (0, 1, 2, 3), 20  # the numbers of its calibration functions
+
+
+def ome_pixels(file: Any) -> dict[str, str]:
+    """The attributes of an OME-TIFF's Pixels element, such as PhysicalSizeX and DimensionOrder."""
+    pixels = ElementTree.fromstring(file.ome_metadata).find(".//{*}Pixels")
+    return {} if pixels is None else pixels.attrib
+
+
+def stated_pixel_size(file: Any) -> tuple[float, float] | None:
+    """The height and width of a stored pixel in metres, if ImageJ's or OME's metadata gives them with a unit."""
+    if file.series[0].kind == "ome":
+        pixels = ome_pixels(file)
+        sizes = [float(pixels.get(f"PhysicalSize{axis}", 0)) for axis in "YX"]
+        units = [pixels.get(f"PhysicalSize{axis}Unit", "um") for axis in "YX"]
+    elif file.is_imagej and "XResolution" in file.pages.first.tags:
+        sizes = [1 / per_unit if per_unit else 0 for per_unit in file.pages.first.resolution[::-1]]
+        unit = file.imagej_metadata.get("unit")
+        units = [file.imagej_metadata.get("yunit", unit), unit]
+    else:
+        return None
+    return pixel_size(*(size * METRES.get(str(unit).lower(), 0) for size, unit in zip(sizes, units, strict=True)))
+
+
+def imagej_calibration(file: Any) -> list[float]:
+    """The polynomial from an ImageJ file's stored integers to its measurements, lowest power first. Empty if none."""
+    metadata = file.imagej_metadata or {}
+    if metadata.get("cf", IMAGEJ_UNCALIBRATED) == IMAGEJ_UNCALIBRATED or file.series[0].dtype.kind == "f":
+        return []
+    if metadata["cf"] not in IMAGEJ_POLYNOMIALS:
+        raise ValueError("its ImageJ calibration is no polynomial; apply it with Image > Type > 32-bit, and save again")
+    return [float(metadata.get(f"c{power}", 0)) for power in range(metadata["cf"] + 2)]
+
+
+def require_whole(file: Any) -> None:
+    """Refuse a microscope's file that would otherwise be read in part, or with zeros for what is missing."""
+    series = file.series[0]
+    if file.is_imagej and not file.is_ome and series.kind != "imagej" and file.imagej_metadata.get("images", 1) > 1:
+        raise ValueError("it has fewer images than its ImageJ header says; it may be truncated")
+    if series.kind == "ome" and len(file.series) > 1:
+        raise ValueError(f"it holds {len(file.series)} images; save each as a file")
+    if series.kind == "ome" and any(page is None for page in series):
+        named = {uuid.get("FileName") for uuid in ElementTree.fromstring(file.ome_metadata).iterfind(".//{*}UUID")}
+        if absent := sorted(name for name in named if name and not Path(file.filehandle.dirname, name).exists()):
+            raise ValueError(f"its companion file {absent[0]} is missing; put it in the same folder, under that name")
+        raise ValueError("some of its planes are missing; export it again")

@@ -1,0 +1,82 @@
+"""What a file's name says: its format, its stem, its companions, and what to do with one that we do not read."""
+
+import os
+import re
+from pathlib import Path, PurePosixPath
+
+JPEG = {".jpg", ".jpeg", ".jfif"}
+ENDINGS = {
+    "picture": [".png", *JPEG, ".bmp", ".webp", ".gif"],
+    "npy": [".npy"],
+    "tiff": [".tif", ".tiff", ".btf", ".tf2", ".tf8", ".gtif", ".geotiff", ".svs", ".qptiff", ".lsm", ".stk"],
+    "jpeg2000": [".jp2", ".j2k", ".jpx", ".jpf"],
+    "fits": [".fz", *(fits + packed for fits in (".fits", ".fit", ".fts") for packed in ("", ".gz", ".fz"))],
+    "nifti": [".nii", ".nii.gz"],
+    "dicom": [".dcm", ".dicom", ".ima"],
+}
+FORMAT_OF_SUFFIX = {suffix: kind for kind, suffixes in ENDINGS.items() for suffix in suffixes}
+SUFFIXES = set(FORMAT_OF_SUFFIX)
+WORLD_FILES = (".tfw", ".tifw", ".tiffw", ".j2w", ".wld")  # six numbers that place a raster on the ground
+SIDECARS = (".msk", ".ovr", ".aux", ".aux.xml", ".prj", ".rpb", "_rpc.txt", ".pgw", ".jgw", *WORLD_FILES)
+ADVICE = {
+    ".zip .tar .tgz .gz .bz2 .xz .zst .7z .rar": "Unpack it first.",
+    ".czi .nd2 .lif .oib .oif .oir .vsi .ims .zvi .dv .mrxs .ndpi .scn": "Export it as OME-TIFF, with Fiji or QuPath.",
+    ".h5 .hdf5 .hdf .npz .mat .pt .pkl .parquet": "Save each of its images as a .npy or TIFF file.",
+    ".nc .grib .grib2 .vrt .ecw .sid .ntf": "Convert it to GeoTIFF, with gdal_translate.",
+    ".mha .mhd .nrrd .mgz .mnc": "Convert it to NIfTI, with 3D Slicer or SimpleITK.",
+    ".img .hdr .mrc .dm3 .dm4 .exr": "Convert it to TIFF.",
+    ".heic .heif .avif .jxl .psd .tga .ppm .pgm": "Convert it to PNG.",
+    ".cr2 .cr3 .nef .arw .dng .raf .orf .rw2": "Develop it to TIFF, with darktable or RawTherapee.",
+    ".mp4 .mov .avi .mkv .webm .mpg": "Save its frames as PNG files, with ffmpeg.",
+    ".pdf .svg .eps": "Export its pictures as PNG files.",
+}
+
+
+def image_suffix(name: str) -> str:
+    """A name's image extension in lower case, both parts of it for such as .nii.gz. Empty if it has none."""
+    path = PurePosixPath(name.lower())
+    return next((end for end in (PurePosixPath(path.stem).suffix + path.suffix, path.suffix) if end in SUFFIXES), "")
+
+
+def stem(name: str) -> str:
+    """A path with forward slashes, without its image extension. A name that has none stays whole."""
+    return name[: len(name) - len(image_suffix(name))]
+
+
+def format_of(path: Path) -> str | None:
+    """A file's format by its suffix. Scanners name DICOM files with none, or with a number: those go by their magic."""
+    if suffix := image_suffix(path.name):
+        return FORMAT_OF_SUFFIX[suffix]
+    if not re.fullmatch(r"(\.\d+)?", path.suffix) or path.name.upper() == "DICOMDIR" or not path.is_file():
+        return None
+    try:
+        with path.open("rb") as file:
+            return "dicom" if file.read(132)[128:] == b"DICM" else None
+    except OSError:
+        return None
+
+
+def is_image(path: Path) -> bool:
+    """Is the file of a format that we read?"""
+    return format_of(path) is not None
+
+
+def is_sidecar(path: Path) -> bool:
+    """Is the file a companion of images, such as a mask, a world file or the index of a DICOM disc?"""
+    return path.name.lower().endswith(SIDECARS) or path.name.upper() == "DICOMDIR"
+
+
+def sidecars(path: Path) -> list[Path]:
+    """The companions that exist beside a raster, and that give it a mask, a scale or a place on the ground."""
+    if FORMAT_OF_SUFFIX.get(image_suffix(path.name)) not in ("tiff", "jpeg2000"):
+        return []
+    endings = [(path.name, ".msk"), (path.name, ".aux.xml"), *((path.stem, end) for end in (*WORLD_FILES, ".rpb"))]
+    names = [start + cased for start, end in endings for cased in (end, end.upper())]
+    # Path.is_file would raise an error where the ending makes the name too long.
+    return [path.with_name(name) for name in names if os.path.isfile(path.with_name(name))]  # noqa: PTH113
+
+
+def advice(path: Path) -> str | None:
+    """One sentence on what to do with a kind of file that we do not read. None for any other file."""
+    found = (text for suffixes, text in ADVICE.items() if path.suffix.lower() in suffixes.split())
+    return None if image_suffix(path.name) else next(found, None)

@@ -1,0 +1,73 @@
+"""PNG, JPEG, BMP, WebP and GIF, through Pillow."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageFile
+
+from stochflow.cli import need
+from stochflow.formats.arrays import from_strips, upright, with_mask
+from stochflow.formats.headers import Header, Opened
+from stochflow.formats.names import advice
+
+ORIENTATION = 274  # the tag's number
+
+Image.MAX_IMAGE_PIXELS = None  # `check_size` sets one limit for all formats
+
+
+def pillow_file(path: Path) -> ImageFile.ImageFile:
+    try:
+        return Image.open(path, formats=["PNG", "JPEG", "BMP", "WEBP", "GIF"])
+    except Image.UnidentifiedImageError:
+        cure = f". {advice(path)}" if advice(path) else ""
+        raise ValueError(f"not an image, or not of the kind that its name says{cure}") from None
+
+
+def open_picture(path: Path, pages: str | None) -> Opened:
+    """Open a picture as gray or RGB, upright, with its transparent pixels as no-data."""
+    with pillow_file(path) as file:
+        if getattr(file, "is_animated", False) and file.format != "MPO":  # MPO: a camera's JPEG with previews
+            raise ValueError("it is an animation; save each frame as a file")
+        deep = file.format == "PNG" and ";16" in str(file.tile[0].args)
+        gray = file.mode in ("1", "L", "LA", "I;16") or (deep and "LA" in str(file.tile[0].args))
+        turned = Image.Image.getexif(file).get(ORIENTATION) in (5, 6, 7, 8)  # a PNG's own method decodes the pixels
+        header = Header(None, *(file.size if turned else file.size[::-1]), 1 if gray else 3)
+
+    def read(index: int) -> np.ndarray:
+        with pillow_file(path) as file:
+            if deep and (file.mode != "I;16" or file.has_transparency_data):  # Pillow would keep 8 bits
+                image = np.atleast_3d(need("imagecodecs", "16-bit colour").png_decode(path.read_bytes()))
+            else:
+                image = pixels(file, "I;16" if deep else ("L" if gray else "RGB") + "A" * file.has_transparency_data)
+            orientation = file.getexif().get(ORIENTATION, 1)
+        if image.shape[2] in (2, 4):  # the colour under a fully transparent pixel was never meant to be seen
+            alpha = image[..., -1:]
+            image = with_mask(image[..., :-1], lambda rows: alpha[rows] == 0)
+        return image if orientation == 1 else upright(image, orientation).copy()
+
+    def read_indices() -> np.ndarray:
+        with pillow_file(path) as file:
+            return upright(pixels(file, "P"), file.getexif().get(ORIENTATION, 1)).copy()
+
+    return Opened(header, read, read_indices=read_indices if file.mode == "P" else None)
+
+
+def pixels(file: Image.Image, mode: str) -> np.ndarray:
+    def read(rows: slice) -> np.ndarray:
+        return np.atleast_3d(np.asarray(file.crop((0, rows.start, file.width, rows.stop)).convert(mode)))
+
+    return from_strips((file.height, file.width, Image.getmodebands(mode)), read)
+
+
+def viewable(image: np.ndarray) -> bool:
+    """Is it one 8-bit image in gray or RGB, which a PNG holds and any viewer shows?"""
+    return image.dtype == np.uint8 and image.ndim == 3 and image.shape[2] in (1, 3)
+
+
+def write_png(base: Path, image: np.ndarray) -> Path:
+    """Save a viewable image, with no-data transparent."""
+    path, values = Path(f"{base}.png"), np.ma.getdata(image)
+    if np.ma.is_masked(image):
+        values = np.dstack([values, np.uint8(255) * ~np.ma.getmaskarray(image).any(axis=2)])
+    Image.fromarray(values[..., 0] if values.shape[2] == 1 else values).save(path)
+    return path
