@@ -2,13 +2,14 @@ import json
 import struct
 import sys
 import zlib
+from pathlib import Path, PurePosixPath
 
 import imagecodecs
 import numpy as np
 import pytest
 import tifffile
 import torch
-from conftest import CASES
+from conftest import CASES, FILE_CASES
 from PIL import Image, ImageOps
 
 from stochflow import formats, read_image
@@ -16,6 +17,7 @@ from stochflow.cli import UserError
 from stochflow.transforms import to_array
 
 EXPECTED = json.loads((CASES / "expected.json").read_text("utf-8"))
+SINGLE_FILES = [c for c in json.loads((FILE_CASES / "expected.json").read_text("utf-8")) if c["expect"] == "picture"]
 RGB = np.array(Image.open(CASES / "reference.png"))[:40]  # not square, so that swapped axes show
 DTYPES = ["uint8", "int8", "uint16", "int16", "uint32", "int32", "float16", "float32", "float64"]
 
@@ -48,6 +50,25 @@ def test_each_way_of_saving_gives_the_picture(case):
     assert np.nanmean(error) <= case["mean_error"]
 
 
+@pytest.mark.parametrize("case", SINGLE_FILES, ids=lambda c: c["file"])
+def test_each_scientific_file_gives_the_picture_quietly_and_can_be_written_like(case, tmp_path, caplog, recwarn):
+    path, reference = FILE_CASES / case["file"], np.atleast_3d(Image.open(FILE_CASES / case["reference"]))
+    whole = read_image(path)
+    image = whole[case["index"]] if "index" in case else whole
+    assert (
+        image.shape == (48, 48, case.get("channels", reference.shape[2])) == formats.header(path)[1:3] + image.shape[2:]
+    )
+    assert np.isnan(image).any(axis=2).sum() == case.get("nodata_pixels", 0)
+    low, high = case["range"]
+    error = np.abs((image.astype(float) - low) * 255 / (high - low) - reference)
+    assert np.nanmax(error) <= case["max_error"]
+    assert np.nanmean(error) <= case["mean_error"]
+    written = formats.write_image(tmp_path, "a", whole, like=path)
+    assert_same(read_image(written), whole)
+    assert formats.header(written).pixel_size == pytest.approx(formats.header(path).pixel_size)
+    assert (caplog.text, list(recwarn)) == ("", [])
+
+
 @pytest.mark.parametrize("path", sorted((CASES / "bad").iterdir()), ids=lambda p: p.name)
 def test_a_bad_file_is_named(path):
     with pytest.raises(UserError, match=path.name):
@@ -69,7 +90,9 @@ def test_any_tiff_or_npy_comes_back_exactly(tmp_path):
         np.save("c.npy", stored)
         formats.write_image(tmp_path, "d", image)
         for name in ["a.tif", "b.tif", "c.npy", "d.png" if formats.viewable(image) else "d.tif"]:
-            assert_same(read_image(name), image)
+            pages = "bands" if name == "b.tif" else None
+            assert_same(read_image(name, pages), image)
+            assert formats.header(tmp_path / name, pages) == (None, *image.shape, None)
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif"])
@@ -91,8 +114,9 @@ def test_orientations_agree_with_pillow(orientation):
     Image.fromarray(RGB).save("a.png", exif=exif)
     tifffile.imwrite("a.tif", RGB, extratags=[(274, "H", 1, orientation)])
     expected = np.array(ImageOps.exif_transpose(Image.open("a.png")))
-    assert_same(read_image("a.png"), expected)
-    assert_same(read_image("a.tif"), expected)
+    for name in ("a.png", "a.tif"):
+        assert_same(read_image(name), expected)
+        assert formats.header(Path(name))[1:4] == expected.shape
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif"])
@@ -121,7 +145,8 @@ def test_transparent_pixels_are_no_data(dtype, channels, tmp_path):
     alpha[:5] = 0
     image = np.dstack([RGB[..., :channels], alpha])
     (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(image))
-    tifffile.imwrite("a.tif", image, photometric="rgb" if channels == 3 else "minisblack", extrasamples=[2])
+    photometric = "rgb" if channels == 3 else "minisblack"
+    tifffile.imwrite("a.tif", image, photometric=photometric, extrasamples=[2], software="GIMP")
     for name in ("a.png", "a.tif"):
         assert_same(read_image(name), np.where(alpha > 0, RGB[..., :channels], np.nan).astype(np.float32))
 
@@ -179,11 +204,11 @@ def test_overviews_are_not_images_of_their_own():
 def test_what_is_not_one_real_image_is_refused_with_its_cause():
     np.save("cube.npy", np.zeros((8, 8, 8)))
     np.save("spectra.npy", np.zeros((60, 50, 200)))
-    np.save("batch.npy", np.zeros((5, 8, 8, 3)))
+    np.save("batch.npy", np.zeros((2, 5, 8, 8, 3)))
     np.save("complex.npy", np.zeros((8, 8), complex))
-    tifffile.imwrite("stack.tif", np.zeros((5, 8, 8), np.uint8), imagej=True, metadata={"axes": "ZYX"})
+    tifffile.imwrite("pages.tif", np.zeros((5, 8, 8), np.uint8))
     Image.fromarray(RGB).save("film.gif", save_all=True, append_images=[Image.fromarray(255 - RGB)])
-    causes = {"cube.npy": "axis", "batch.npy": "one image", "complex.npy": "complex", "stack.tif": "slice"}
+    causes = {"cube.npy": "axis", "batch.npy": "neither", "complex.npy": "complex", "pages.tif": "--pages"}
     for name, cause in (causes | {"film.gif": "animation", "spectra.npy": "axis"}).items():
         with pytest.raises(UserError, match=f"{name}: .*{cause}"):
             read_image(name)
@@ -207,3 +232,48 @@ def test_a_missing_library_is_named(monkeypatch):
     assert read_image(CASES / "everyday/rgb8.png").shape == (48, 48, 3)
     with pytest.raises(UserError, match="pip install tifffile"):
         read_image(CASES / "everyday/lzw.tif")
+
+
+def test_names():
+    stems = {"a/b.c.PNG": "a/b.c", "x.nii.gz": "x", "x.FITS.gz": "x", "x.fits.fz": "x", "x.ome.tif": "x.ome"}
+    whole = ["1.2.840.113", "IM0001", "a.tif/b", "a.tar.gz", ".png"]
+    assert {name: formats.stem(name) for name in [*stems, *whole]} == stems | dict(zip(whole, whole, strict=True))
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        name = "".join(rng.choice(["a", ".", "é", "İ", "x/y", ".nii", ".fits", ".ome"], 4))
+        name = "b" + name + rng.choice([".png", ".TIF", ".tiff", ".npy", ".Jpeg"])
+        assert formats.stem(name) == str(PurePosixPath(name).with_suffix(""))
+    assert all(formats.is_image(Path(name)) for name in [*stems, "a.svs", "a.JP2", "a.lsm", "a.fts"])
+    for name in ["a.tif.msk", "a.tif.ovr", "a.tif.aux.xml", "a.TFW", "DICOMDIR"]:
+        assert formats.is_sidecar(Path(name)) and not formats.is_image(Path(name))
+    assert "Unpack" in formats.advice(Path("a.tar.gz")) and "OME-TIFF" in formats.advice(Path("a.CZI"))
+    assert formats.advice(Path("a.nii.gz")) is formats.advice(Path("notes.txt")) is None
+    Path("a.zip").write_bytes(b"PK")
+    with pytest.raises(UserError, match=r"a\.zip: .*Unpack"):
+        read_image("a.zip")
+
+
+@pytest.mark.parametrize("suffix", [".tif", ".jp2", ".fits", ".fits.gz", ".nii", ".nii.gz", ".dcm", ".npy"])
+def test_a_file_that_is_not_what_its_name_says_is_named_once(suffix):
+    path = Path("a" + suffix)
+    for content in (b"", b"<html>" * 200):
+        path.write_bytes(content)
+        for read in (formats.header, formats.decode):
+            with pytest.raises(UserError, match=f"^a{suffix}: (?!a{suffix})"):
+                read(path)
+
+
+def test_bands_are_picked_in_any_order():
+    path = CASES / "reference.png"
+    assert_same(formats.decode(path, bands=[2, 0, 2]).data, read_image(path)[..., [2, 0, 2]])
+    for path in (CASES / "reference.png", FILE_CASES / "gdal/sidecar_mask.tif"):
+        with pytest.raises(UserError) as error:
+            formats.decode(path, bands=[0, 3])
+        assert str(error.value) == f"{path}: it has bands 0 to 2, and no band 3"
+
+
+def test_no_mask_is_made_where_nothing_is_missing():
+    np.save("a.npy", RGB.astype(np.float32))
+    tifffile.imwrite("a.tif", RGB, extratags=[(42113, "s", 0, "-9999")])
+    for path in (Path("a.npy"), Path("a.tif"), CASES / "everyday/rgba_opaque.png"):
+        assert formats.decode(path).mask is np.ma.nomask

@@ -32,7 +32,7 @@ def with_mask(image: np.ndarray, missing: Callable[[slice], np.ndarray]) -> np.m
     for rows in strips(image.shape):
         if (found := missing(rows)).any():
             if mask is None:
-                mask = np.zeros(image.shape, bool) if before is np.ma.nomask else before.copy()
+                mask = np.zeros(image.shape, bool) if before is np.ma.nomask else np.array(before)
             mask[rows] |= found
     return np.ma.array(np.ma.getdata(image), mask=before if mask is None else mask)
 

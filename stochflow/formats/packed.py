@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from io import BufferedIOBase
 from pathlib import Path
 
@@ -26,6 +27,7 @@ def unpacking_once(path: Path) -> Callable[[], BufferedIOBase]:
     A packed file is unpacked at the first call, into a nameless temporary file that lasts as long as the function.
     """
     unpacked: list[int] = []  # its descriptor, once there is one
+    cleanup = ExitStack()
 
     def contents() -> BufferedIOBase:
         if not unpacked and not is_packed(path):
@@ -34,8 +36,9 @@ def unpacking_once(path: Path) -> Callable[[], BufferedIOBase]:
             with gzip.open(path) as source, tempfile.TemporaryFile() as copy:
                 shutil.copyfileobj(source, copy)
                 unpacked.append(os.dup(copy.fileno()))
+                cleanup.callback(os.close, unpacked[0])
         os.lseek(unpacked[0], 0, os.SEEK_SET)
         return os.fdopen(os.dup(unpacked[0]), "rb")
 
-    weakref.finalize(contents, lambda: [os.close(descriptor) for descriptor in unpacked])
+    weakref.finalize(contents, cleanup.close)
     return contents

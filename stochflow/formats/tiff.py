@@ -184,6 +184,7 @@ def colour_model(file: Any, page: Any) -> str:
 
 
 def to_gray_or_rgb(image: np.ndarray, model: str, white: int, palette: Any) -> np.ndarray:
+    """Convert stored samples from a colour model other than PLAIN. It may overwrite them."""
     if model == "MINISWHITE":
         values = np.ma.getdata(image)
         if image.dtype.kind == "b":
@@ -196,8 +197,8 @@ def to_gray_or_rgb(image: np.ndarray, model: str, white: int, palette: Any) -> n
         rgb = from_strips(shape, lambda rows: table[values[rows, :, 0].astype(np.uint16)])
     else:
         rgb = from_strips(shape, lambda rows: light_left(values[rows], white))
-    inks = 1 if model == "PALETTE" else 4
-    return with_mask(rgb, lambda rows: np.ma.getmaskarray(image[rows, :, :inks]).any(axis=2, keepdims=True))
+    used = image[..., : 1 if model == "PALETTE" else 4]
+    return with_mask(rgb, lambda rows: np.atleast_3d(np.ma.getmaskarray(used[rows]).any(axis=2)))
 
 
 def light_left(cmyk: np.ndarray, white: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from stochflow.formats.pictures import ORIENTATION
 from stochflow.formats.planes import Axes, nodata_code, pieces, slice_axes, stored_strips
 
 BIGTIFF_BYTES = 2**32 - 2**26  # a classic TIFF ends at 4 GB, with its tags and any mask
-STRIP_BYTES = 2**18
+STRIP_BYTES = 2**13  # GDAL would split a longer single strip, in a stack's first page alone
 IMAGEJ_TYPES = {"int8": "int16", "float16": "float32"} | {t: t for t in ("uint8", "uint16", "int16", "float32")}
 OME_TYPES = {"float16": "float32", "int64": "float64", "uint64": "float64"}  # for those that it lacks
 IMAGEJ_KEPT = ("unit", "yunit", "zunit", "spacing", "zorigin", "finterval", "tunit", "fps")
@@ -28,7 +28,9 @@ def write_tiff(
     stored_as = IMAGEJ_TYPES if options.get("imagej") else OME_TYPES if options.get("ome") else {}
     dtype = np.dtype(stored_as.get(dtype.name, dtype))
     samples = 1 if "C" in dict(axes) else image.shape[-1]
-    whole = [*axes, ("Y", image.shape[-3]), ("X", image.shape[-2]), *([("S", samples)] if samples > 1 else [])]
+    whole = [*axes, ("Y", image.shape[-3]), ("X", image.shape[-2])]
+    if samples > 1 or options.get("imagej"):  # there, tifffile would take a width of 1 for the samples
+        whole.append(("S", samples))
     tags = [(tiff.GDAL_NODATA, "s", 0, str(code), True)] if code is not None else []
     need("tifffile", "TIFF").imwrite(
         path,
@@ -98,6 +100,7 @@ def write_like_tiff(base: Path, image: np.ndarray, like: Path, pages: str | None
         zoom = {"Y": stored.height / image.shape[-3], "X": stored.width / image.shape[-2]}  # of a pixel's side
         lengths = dict(slice_axes(image, axes if set(dict(axes)) <= set("ZT") else []))
         lengths["C"] = 1 if "S" in letters and is_rgb(image) else image.shape[-1]
+        options: dict[str, Any]
         if series.kind == "ome":
             pixels = microscopy.ome_pixels(file)
             order, options = pixels["DimensionOrder"][:1:-1], {"ome": True, "metadata": ome_metadata(pixels, zoom)}
