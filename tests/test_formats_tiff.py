@@ -75,6 +75,24 @@ def test_a_tagged_stack_is_read_by_slice_and_written_with_its_axes(kind, axes, c
             assert_same(file.asarray(), stored)
 
 
+def test_untagged_pages_that_have_bands_always_ask():
+    for stack, photometric in [(noise(2, 20, 24, 3), "rgb"), (noise(2, 20, 24, 2), "minisblack")]:
+        tifffile.imwrite("a.tif", stack, photometric=photometric)
+        assert_same(read_image("a.tif", "slices"), stack)
+        with pytest.raises(UserError, match="--pages"):
+            read_image("a.tif")
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int64", "float16", "float64"])
+@pytest.mark.parametrize("options", [{}, {"photometric": "miniswhite"}, {"compression": "lzma"}], ids=str)
+def test_georeferencing_changes_no_value_or_number_type(dtype, options):
+    image, nodata = (noise(9, 7) % 5).astype(dtype), (42113, "s", 0, "3")
+    tifffile.imwrite("a.tif", image, extratags=[nodata], **options)
+    tifffile.imwrite("b.tif", image, extratags=[nodata, (33550, "d", 3, (1, 2, 0))], **options)
+    assert decode(Path("a.tif")).dtype == decode(Path("b.tif")).dtype
+    assert_same(read_image("b.tif"), read_image("a.tif"))
+
+
 def test_npy_stacks():
     stack = noise(3, 20, 24, 2)
     for stored in (stack, stack.transpose(0, 3, 1, 2), np.asfortranarray(stack), stack.astype(">u2")):

@@ -56,9 +56,10 @@ def name_axes(series: Any, pages: str | None) -> str:
         return axes
     sides = [n for n in shape if n > 1]
     if set(axes) <= set("QYX"):  # an array that was saved as it was, so its last axis may be the bands
-        bands_last = len(sides) == 3 and pages != "slices" and band_position(*sides) == "YXC"
-        if bands_last or len(sides) != 3:
-            return guess_axes(shape, None) if pages != "bands" or bands_last else axes.replace("Q", "C")
+        if len(sides) < 3 or (len(sides) == 3 and pages != "slices" and band_position(*sides) == "YXC"):
+            return guess_axes(shape, None)
+        if len(sides) > 3 and page_axis(sides[0], pages, ambiguous=True) == "Z":
+            return guess_axes(shape, None)
     others = {letter for letter, n in zip(axes, shape, strict=True) if n > 1} - set("IQYX")
     letter = page_axis(math.prod(shape[i] for i in unnamed), pages, ambiguous=bool(others & set(BAND_AXES)))
     return "".join(letter if i in unnamed else old for i, old in enumerate(axes))

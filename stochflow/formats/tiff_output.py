@@ -1,5 +1,6 @@
 """Writing TIFF: plain, or with its input's georeferencing, ImageJ metadata or OME metadata."""
 
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,8 @@ def write_tiff(
     if samples > 1 or options.get("imagej"):  # there, tifffile would take a width of 1 for the samples
         whole.append(("S", samples))
     tags = [(tiff.GDAL_NODATA, "s", 0, str(code), True)] if code is not None else []
+    if metadata is not None and options.get("ome"):
+        metadata = metadata | {"UUID": str(uuid.uuid4())}  # tifffile's own would hold this machine's network address
     need("tifffile", "TIFF").imwrite(
         path,
         (strip.tobytes() for strip in stored_strips(image, axes, dtype, code)),
