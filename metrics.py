@@ -21,7 +21,6 @@ from tqdm import tqdm
 
 from stochflow import cli, devices, storage, transforms
 from stochflow.cli import UserError, note
-from stochflow.config import nodata_value
 from stochflow.data import Images
 from stochflow.nodata import where_missing
 from stochflow.outputs import CLASSES, read_record
@@ -29,7 +28,7 @@ from stochflow.pretrained import weights
 from stochflow.pretrained.inception import Inception, fold_norms
 from stochflow.pretrained.lpips import LPIPS
 from stochflow.score_table import Scores, format_scores
-from stochflow.scored import KINDS, Sets, folders_of, read_sets, with_shared_gaps
+from stochflow.scored import KINDS, Sets, folders_of, make_parser, read_sets, with_shared_gaps
 
 KID_BLOCK = 4096  # images a side in one kernel matrix
 SSIM_WINDOW = 11  # pixels a side
@@ -230,9 +229,10 @@ def score(
     inception: str,
     classes: dict[str, dict[str, str]] | None = None,
     nodata: str | None = None,
+    pages: str | None = None,
 ) -> Scores:
     """Every score that applies to the folders, which are named "generated", "target", "source" and "truth"."""
-    sets, extract = read_sets(folders, nodata), feature_extractor(inception)
+    sets, extract = read_sets(folders, nodata, pages), feature_extractor(inception)
     compared = with_shared_gaps({kind: images for kind, images in sets.items() if kind != "truth"})
     features = {kind: extract(images) for kind, images in compared.items()}
     scores = distances(features)
@@ -247,21 +247,10 @@ def score(
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = cli.Parser(__doc__)
-    parser.add_argument("dir", type=Path, nargs="?", metavar="DIR", help="holds generated/, target/ and source/")
-    parser.add_argument("--generated", type=Path, help="a folder of outputs")
-    parser.add_argument("--target", type=Path, help="a folder of real target images")
-    parser.add_argument("--source", type=Path, help="the inputs, under the same names as the outputs")
-    parser.add_argument("--truth", type=Path, help="the right answers, under those names too")
-    parser.add_argument(
-        "--inception", choices=["standard", "torchvision"], default="standard", help="default: standard"
-    )
-    parser.add_argument("--nodata", type=nodata_value, metavar="VALUE", help="a value that marks no-data, or `none`")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    args = parser.parse_args(argv)
+    args = make_parser(__doc__).parse_args(argv)
     given = {kind: folder for kind in KINDS if (folder := getattr(args, kind))}
     classes = None if args.generated or args.target else read_record(args.dir, CLASSES)
-    scores = score(folders_of(args.dir, given), args.inception, classes, args.nodata)
+    scores = score(folders_of(args.dir, given), args.inception, classes, args.nodata, args.pages)
     print(json.dumps(scores) if args.json else format_scores(scores))
     if args.inception == "torchvision":
         (note if args.json else print)("With torchvision's Inception weights: not comparable with published FID.")

@@ -9,7 +9,7 @@ shakes the point on the way and pulls it back along the score, -eta / gamma. The
 distribution, so both equations end at the same target distribution. NFE counts evaluations of the network.
 
     python sample.py RUN --out DIR                  the test split, ready for metrics.py
-    python sample.py RUN --out DIR --input IMAGES   your own file or folder
+    python sample.py RUN --out DIR --input IMAGES   your own file or folder, of any size
     python sample.py RUN --out DIR --fast           two midpoint steps in place of four
 """
 
@@ -28,13 +28,24 @@ from torch import Tensor
 from stochflow import interpolants, unet, vae
 
 # isort: split
-from stochflow import animation, checkpoints, class_labels, cli, data, devices, held_out, inputs, latents, outputs, runs
+from stochflow import (
+    animation,
+    checkpoints,
+    class_labels,
+    cli,
+    devices,
+    held_out,
+    inputs,
+    latents,
+    outputs,
+    runs,
+    tiling,
+)
 from stochflow.checkpoints import Checkpoint
 from stochflow.cli import UserError
 from stochflow.data import Domain, Images
 from stochflow.latents import Codec
 from stochflow.sampling_options import given_options, make_parser, resolve_options
-from stochflow.storage import seed_from
 
 Field = Callable[[Tensor, Tensor], Tensor]  # (x, t) -> dx/dt, where t is a scalar
 Noise = Callable[[Tensor], Tensor]  # x -> a standard normal draw of the same shape
@@ -179,27 +190,30 @@ class Flow:
     domains: Mapping[str, Domain] = field(default_factory=dict)  # each side's size, channels and number type
     options: Mapping[str, Any] = field(default_factory=dict)  # of its training
     step: int = 0  # that its training had reached
+    period: int = 0  # shifting an image by so many pixels only shifts its translation; 0 if no shift does
 
-    def __call__(
-        self,
-        image: np.ndarray,
-        *,
-        label: str | None = None,
-        nodata: object = None,
-        any_units: bool = False,
-        **options: Any,
-    ) -> np.ndarray:
+    def __call__(self, image: np.ndarray, *, label: str | None = None, **options: Any) -> np.ndarray:
         """Translate an array (H, W), (H, W, C) or (N, H, W, C), from the source's units into the target's.
 
         The keywords are the options of sample.py: solver, steps, seed, guidance, kappa, noise, fast, reverse,
-        nodata, any_units, and `label` for --class. A mistake raises stochflow.UserError.
+        scene, nodata, any_units, and `label` for --class. A mistake raises stochflow.UserError.
         """
+        flags = {name: options.pop(name, None) for name in ("scene", "nodata", "any_units")}
         sampler = choose_sampler(self.options, options)
         start, end = (self.domains[side] for side in sampler.sides)
-        sources, names = inputs.from_array(image, start, nodata, any_units)
-        label = class_labels.find_class(label, self.classes)
-        (sources,) = class_labels.assign_target_classes([sources], end.class_counts, label, sampler.seed)
-        return outputs.to_array(data.concatenate(translate(self, sampler, sources)), names, np.ndim(image))
+        sources, names = inputs.from_array(image, start, end, flags)
+        sources = class_labels.assign(
+            sources, end.class_counts, class_labels.find_class(label, self.classes), sampler.seed
+        )
+        layout = tiling.choose(start, self.period, self.codec.factor, flags["scene"])
+        return outputs.to_array(dict(translate_tiled(self, sampler, sources, layout)), names, np.ndim(image))
+
+
+def translate_tiled(flow: Flow, sampler: Sampler, sources: Images, layout: tiling.Tiling) -> Iterator[tiling.Output]:
+    """Translate images of any size: cut them into overlapping tiles, translate those, and join the results."""
+    batches = tiling.cut(sources, layout)
+    translated = ((tiles, translate(flow, sampler, tiling.as_images(tiles, sources, layout))) for tiles in batches)
+    return tiling.stitch(translated, sources, layout, flow.domains[sampler.sides[1]])
 
 
 def translate(flow: Flow, sampler: Sampler, sources: Images) -> Iterator[Images]:
@@ -214,16 +228,9 @@ def translate(flow: Flow, sampler: Sampler, sources: Images) -> Iterator[Images]
 def encode_batch(
     codec: Codec, batch: Images, classes: Sequence[str], seed: int, side: str = "source"
 ) -> tuple[Tensor, Tensor, Noise]:
-    """What a translation starts from: a batch's latents x0, its class labels, and a source of noise.
-
-    Each image's noise follows from the seed and its name, so its result depends on neither its batch nor the device.
-    """
-    generators = [torch.Generator().manual_seed(seed_from(seed, name)) for name in batch.names]
-
-    def noise(x: Tensor) -> Tensor:
-        return devices.send(torch.stack([torch.randn(x.shape[1:], generator=g) for g in generators]))
-
-    return latents.encode(codec, batch.pixels(), side), devices.send(class_labels.numbers(batch, classes)), noise
+    """What a translation starts from: a batch's latents x0, its class labels, and a source of noise."""
+    x0, label = latents.encode(codec, batch.pixels(), side), devices.send(class_labels.numbers(batch, classes))
+    return x0, label, tiling.noise_of_places(batch, seed, codec.factor)
 
 
 def trajectory(flow: Flow, sampler: Sampler, x0: Tensor, label: Tensor, noise: Noise) -> Iterator[Tensor]:
@@ -286,9 +293,11 @@ def make_flow(model: unet.UNet, codec: Codec, checkpoint: Checkpoint, in_stage_o
     gamma = interpolants.make_gamma(options["gamma"], options["gamma_scale"])
     # The paper's sigma suits a = 1. Under a smaller gamma it would shake points out of where the score was learned.
     sigma_scale = min(options["gamma_scale"], 1)
+    local = model.local_gain is not None and isinstance(codec.vae, vae.LinearAutoencoder | None)
     return Flow(
         model, codec, gamma, options["source_noise"], in_stage_one, sigma_scale,
         checkpoint["classes"], checkpoints.domains(checkpoint), options, checkpoint["step"],
+        period=codec.factor * 2 ** len(model.shrink) if local else 0,
     )  # fmt: skip
 
 
@@ -326,19 +335,19 @@ def main(argv: Sequence[str]) -> None:
     sampler = choose_sampler(flow.options, given_options(args))
     start, end = (flow.domains[side] for side in sampler.sides)
     label = class_labels.find_class(args.label, flow.classes)
-    if args.input:  # one set of sources for each shape
-        split, sources = None, inputs.from_files(args.input, start, args.nodata, args.any_units)
-        sources = class_labels.assign_target_classes(sources, end.class_counts, label, sampler.seed)
-    else:
-        split = held_out.load_for_sampling(args.run, args.split or "test", label, sampler.reverse, args.keep_duplicates)
-        sources = [class_labels.assign_to_split(split, label, sampler.seed)]
-
-    generated = (batch for images in sources for batch in translate(flow, sampler, images))
     record = asdict(sampler) | {"method": "flow", "nfe": sampler.nfe, "class": label, "training_step": flow.step}
-    record |= {"split": split and (args.split or "test")}
-    outputs.write_all(args.out, args.run, record, sources, generated, end, split)
+    if args.input:
+        sources = inputs.from_files(args.input, start, end, vars(args))
+        sources = class_labels.assign(sources, end.class_counts, label, sampler.seed)
+        layout = tiling.choose(start, flow.period, flow.codec.factor, args.scene)
+        outputs.write_files(args.out, args.run, record, sources, translate_tiled(flow, sampler, sources, layout), end)
+    else:
+        name = record["split"] = args.split or "test"
+        split = held_out.load_for_sampling(args.run, name, label, sampler.reverse, args.keep_duplicates)
+        sources, layout = class_labels.assign_to_split(split, label, sampler.seed), tiling.ONE_PIECE
+        outputs.write_split(args.out, args.run, record, sources, translate(flow, sampler, sources), end, split)
     if args.animate:
-        film(args.out / outputs.FILM, flow, sampler, sources[0])
+        film(args.out / outputs.FILM, flow, sampler, tiling.first_tiles(sources, layout))
         print(f"Film:    {args.out / outputs.FILM}")
 
 

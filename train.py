@@ -13,9 +13,9 @@ The same command again resumes; a larger --steps goes on from the end.
 
 import copy
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import count, islice
+from itertools import chain, count, islice
 from pathlib import Path
 
 import torch
@@ -29,18 +29,21 @@ from stochflow import class_labels, cli, data, devices, latents, loop, monitor, 
 from stochflow.autoencoders import TrainingImages
 from stochflow.checkpoints import CodecState
 from stochflow.config import Config, make_parser
+from stochflow.initial_weights import copy_into
 from stochflow.latents import Codec, Latents
 from stochflow.start import open_run
 from stochflow.storage import seed_from
-from stochflow.views import draw_view
+from stochflow.views import View, draw_view
 
 OT_POOL = 256  # images a side that are coupled in one go: among more candidates, OT finds closer partners
+POOL_VALUES = 2**25  # or fewer, if they are large
 EMA_DECAY = 0.999
 REPORT_EVERY = 500  # steps between held-out losses and pictures, unless saves are rarer
 
 # Sources x0 and targets x1, each (B, C, H, W); the targets' labels (B,); and 1 where both have data, (B, 1, H, W).
 Batch = tuple[Tensor, Tensor, Tensor, Tensor]
-Sides = tuple[Latents, Latents]  # all of a split's sources and targets, encoded; `take(indices)` fetches some
+Sides = tuple[Latents, Latents]  # all of a split's sources and targets, whole or as patches; `take` fetches some
+Pool = tuple[Tensor, Tensor, View]  # the indices of some sources and as many targets, and one flip and shift for both
 
 
 def train(config: Config) -> Path:
@@ -75,7 +78,7 @@ def fit_codec(run: runs.Run) -> CodecState:
         runs.save_autoencoder(run.folder, saved)
         autoencoder = vae.build(saved)
     whitening = 1.0 if run.signed else 0.5  # see stochflow/latents.py. A published latent's channels are all alike.
-    return latents.fit_codec(scales, run.channels, autoencoder, split, whitening).state()
+    return latents.fit_codec(scales, run.channels, autoencoder, split, whitening, run.initial).state()
 
 
 def training_loop(run: runs.Run, codec: Codec, training: Sides, validation: Sides, classes: int) -> unet.UNet:
@@ -83,9 +86,12 @@ def training_loop(run: runs.Run, codec: Codec, training: Sides, validation: Side
     config, checkpoint = run.config, run.checkpoint
     if "unet" not in checkpoint:  # a new run
         channels, size, _ = training[0].shape  # of one latent
-        checkpoint["unet"] = unet.architecture(channels, config.crop_side(size), config.width) | {"classes": classes}
+        shape = run.initial["unet"] if run.initial else unet.architecture(channels, size, config.width)
+        checkpoint["unet"] = shape | {"classes": classes}
     torch.manual_seed(seed_from(config.seed, "weights"))
     model = devices.place(unet.UNet(**checkpoint["unet"]))
+    if run.initial:  # --init names a run to start from
+        copy_into(model, run.initial, checkpoint["classes"])
     ema = copy.deepcopy(model)
     optimiser = make_optimiser(model, config)
     network = devices.compiled(processes.distributed(model), config.steps)  # the same weights; on one CPU, `model`
@@ -105,7 +111,7 @@ def training_loop(run: runs.Run, codec: Codec, training: Sides, validation: Side
         report = done % max(REPORT_EVERY, config.save_every) == 0 or done in (stage_one_steps, config.steps)
         if report and processes.is_first():
             loop.require_finite(model, done)
-            pool = pool_size(*training, config.batch)
+            pool = pool_size(*training, config)
             checkpoint["held_out_losses"][done] = held_out_losses(ema, validation, config, pool, in_stage_one)
             monitor.draw_losses(run.folder, checkpoint)
             if run.method == "flow":  # two of the baselines borrow this loop
@@ -125,15 +131,15 @@ def make_optimiser(model: nn.Module, config: Config) -> torch.optim.AdamW:
 
 def training_batches(sources: Latents, targets: Latents, config: Config, first_step: int = 0) -> Iterator[Batch]:
     """Coupled batches without end, one epoch after another, beginning with the one for `first_step`."""
-    pool = pool_size(sources, targets, config.batch)
+    size = pool_size(sources, targets, config)
     epochs_done, steps_into_epoch = divmod(first_step, config.steps_per_epoch(len(targets)))
-    yield from islice(epoch_batches(sources, targets, config, pool, epochs_done), steps_into_epoch, None)
-    for epoch in count(epochs_done + 1):
-        yield from epoch_batches(sources, targets, config, pool, epoch)
+    pools_done, steps_into_pool = divmod(steps_into_epoch, size // config.batch)
+    pools = chain.from_iterable(draw_epoch(sources, targets, config, size, epoch) for epoch in count(epochs_done))
+    return islice(coupled_batches(sources, targets, config, islice(pools, pools_done, None)), steps_into_pool, None)
 
 
-def epoch_batches(sources: Latents, targets: Latents, config: Config, pool: int, epoch: int) -> Iterator[Batch]:
-    """Each target once, with the source that --coupling gives it. OT looks at `pool` images a side at a time."""
+def draw_epoch(sources: Latents, targets: Latents, config: Config, size: int, epoch: int) -> Iterator[Pool]:
+    """Each target once, with a source for it, in pools of that size."""
     generator = torch.Generator().manual_seed(seed_from(config.seed, "epoch", epoch))
     length = config.steps_per_epoch(len(targets)) * config.batch
     # Source i[k] will meet target j[k]. As drawn, that is the independent coupling.
@@ -142,16 +148,19 @@ def epoch_batches(sources: Latents, targets: Latents, config: Config, pool: int,
         i = j
     if config.coupling == "grouped":
         i = interpolants.grouped_coupling(sources.groups, targets.groups[j], generator)
-    size = targets.shape[-1]
-    for pool_i, pool_j in zip(i.split(pool), j.split(pool), strict=True):
+    for pool_i, pool_j in zip(i.split(size), j.split(size), strict=True):
+        yield pool_i, pool_j, draw_view(len(pool_j), config.flips, generator)
+
+
+def coupled_batches(sources: Latents, targets: Latents, config: Config, pools: Iterable[Pool]) -> Iterator[Batch]:
+    """Fetch each pool's latents, let OT pair them anew if that is the coupling, and deal them into batches."""
+    for i, j, view in pools:
+        x0, x1, label = sources.take(i, view), targets.take(j, view), targets.labels[j]
         if config.coupling == "ot":
-            x0, x1 = sources.unwhitened(pool_i), targets.unwhitened(pool_j)  # so that near means near in pixels
-            pool_i = pool_i[interpolants.ot_coupling(x0, x1, targets.labels[pool_j])]
-        for batch_i, batch_j in zip(pool_i.split(config.batch), pool_j.split(config.batch), strict=True):
-            view = draw_view(size, config.crop_side(size), config.flips, generator)  # one crop and flip for both sides
-            x0, x1 = sources.take(batch_i, view.turn), targets.take(batch_j, view.turn)
-            x0, x1, valid = nodata.blank_both(view.crop(x0), view.crop(x1))
-            yield x0, x1, devices.send(targets.labels[batch_j]), valid
+            unwhitened = (x0 * sources.std).nan_to_num_(), (x1 * targets.std).nan_to_num_()  # near means near in pixels
+            x0 = x0[devices.send(interpolants.ot_coupling(*unwhitened, label))]
+        x0, x1, valid = nodata.blank_both(x0, x1)
+        yield from zip(*(x.split(config.batch) for x in (x0, x1, devices.send(label), valid)), strict=True)
 
 
 def shuffled(n: int, length: int, generator: torch.Generator) -> Tensor:
@@ -159,12 +168,13 @@ def shuffled(n: int, length: int, generator: torch.Generator) -> Tensor:
     return torch.cat([torch.randperm(n, generator=generator) for _ in range(math.ceil(length / n))])[:length]
 
 
-def pool_size(sources: Latents, targets: Latents, batch: int) -> int:
+def pool_size(sources: Latents, targets: Latents, config: Config) -> int:
     """How many images a side OT couples at once: whole batches, and at most a quarter of the images.
 
     Coupling them all would give the same pairs in every epoch, which the network would learn by heart.
     """
-    return batch * max(1, min(OT_POOL, len(sources) // 4, len(targets) // 4) // batch)
+    most = min(OT_POOL, POOL_VALUES // math.prod(targets.shape), len(sources) // 4, len(targets) // 4)
+    return config.batch * max(1, most // config.batch if config.coupling == "ot" else 1)
 
 
 # The step.
@@ -225,7 +235,7 @@ def held_out_losses(model: nn.Module, validation: Sides, config: Config, pool: i
     if config.coupling == "grouped":  # a small split may lack a group's sources
         config = replace(config, coupling="independent")
     losses = []
-    for x0, x1, label, valid in epoch_batches(*validation, config, pool, epoch=0):
+    for x0, x1, label, valid in coupled_batches(*validation, config, draw_epoch(*validation, config, pool, epoch=0)):
         noisy = (*noisy_batch(x0, x1, label, config, in_stage_one), valid)
         with devices.mixed_precision():
             losses.append(interpolants.losses(model, *noisy))

@@ -34,7 +34,7 @@ def bridge_step(x: Tensor, x1: Tensor, t: float, s: float, sigma: float, noise: 
 
 def fit(run: Run, channels: int, width: int) -> Move:
     """Train or resume the networks, and return the function that translates with them."""
-    a, side = run.config.gamma_scale, run.config.crop_side(run.dataset["train"]["target"].shape[-1])
+    a, side = run.config.gamma_scale, run.dataset["train"]["target"].shape[-1]
     run.checkpoint.setdefault("unet", unet.architecture(channels, side, width))  # a resumed run keeps its own
     run.checkpoint["unet"]["classes"] = 0
     model = devices.place(unet.UNet(**run.checkpoint["unet"]))

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stochflow import class_labels, config, latents, outputs, processes, sample, start, tasks, train
+from stochflow import config, devices, latents, outputs, processes, sample, start, tasks, train
 from stochflow.data import Split
 from stochflow.latents import Codec, Latents
+from stochflow.views import View
 
 from . import command
 
@@ -39,10 +40,20 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 def from_noise(codec: Codec, split: Split, classes: list[str], flips: bool = False) -> train.Sides:
     """Zeros as the sources, which unit source noise turns into N(0, I), and both domains as labelled targets."""
-    x = latents.encode_all(codec, split, flips)
-    source_labels = torch.full((len(split["source"]),), source_label(classes))
-    labels = torch.cat([source_labels, class_labels.numbers(split["target"], classes).clamp(min=1)])
-    return Latents(torch.zeros_like(x[:, :1]).expand_as(x), labels, labels), Latents(x, labels, labels)
+    sources, targets = latents.encode_split(codec, split, classes, flips)
+    labels = torch.cat([torch.full((len(sources),), source_label(classes)), targets.labels.clamp(min=1)])
+
+    def zeros(indices: Tensor, _: View) -> Tensor:
+        return torch.zeros(len(indices), *targets.shape, device=devices.pick())
+
+    def either(indices: Tensor, view: View) -> Tensor:
+        x = zeros(indices, view)
+        for side, own in [(sources, indices), (targets, indices - len(sources))]:
+            if len(rows := torch.where((own >= 0) & (own < len(side)))[0]):
+                x[devices.send(rows)] = side.take(own[rows], View(view.turn, view.places[rows]))
+        return x
+
+    return Latents(zeros, targets.shape, labels, labels), Latents(either, targets.shape, labels, labels)
 
 
 def source_label(classes: list[str]) -> int:

@@ -45,7 +45,7 @@ def configure(flags: dict[str, Any], paper: dict[str, Any], laptop: dict[str, An
     if "steps" in flags and "epochs" in flags:
         raise UserError("give --steps or --epochs, not both.")
     task = tasks.configure(flags)
-    small = task.size <= 64 if task.size else task.data not in tasks.TASKS
+    small = side <= 64 if (side := task.patch or task.size) else task.data not in tasks.TASKS
     own: dict[str, Any] = {"coupling": "paired" if task.paired else "independent", "epochs": None, "crop": 0.0}
     return replace(task, **NO_FLOW | own | (laptop if small else paper) | flags)
 
@@ -81,9 +81,11 @@ def main(
     config = configure(command.typed(args) | (fixed or {}), paper, laptop)
     with start.open_run(config, name, signed=True) as run:
         config = run.config  # with a resumed run's own options
-        assert config.width and config.size
-        if (side := config.crop_side(config.size)) < (least := networks.smallest_side(config.width)):
-            raise UserError(f"{name} needs training images or crops of {least} px, not {side}. Raise --size or --crop.")
+        assert config.width
+        if (side := run.dataset["train"]["target"].shape[-1]) < (least := networks.smallest_side(config.width)):
+            raise UserError(
+                f"{name} needs training images or patches of {least} px, not {side}. Raise --size or --patch."
+            )
         codec = train.prepare_codec(run)
         torch.manual_seed(config.seed)
         move = torch.no_grad()(fit(run, codec.channels, config.width))

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stochflow import cli, devices, sample, views
+from stochflow import cli, devices, sample
 from stochflow.runs import Run
 
 from . import pixels
@@ -89,8 +89,7 @@ def fit(run: Run, channels: int, width: int) -> Move:
     for a, b, lr in pixels.steps(run, G=G, D=D, E=E, heads=heads, **optimisers):
         k = int(torch.randint(STEPS, ()))
         step = devices.send(torch.tensor([k]))
-        view = views.draw_view(sources.x.shape[-1], a.shape[-1], run.config.flips)
-        others = view.crop(sources.take(torch.randint(len(sources), (len(a),)), view.turn)).nan_to_num()
+        others = sources.draw(len(a), run.config.flips)
         states = state_at(G, torch.cat([a, others, b]), k)
         (x, x_other, _), (fake, fake_other, b_again) = states.chunk(3), G(states, k).chunk(3)
         p, q = torch.cat([x, fake], dim=1), torch.cat([x_other, fake_other], dim=1)

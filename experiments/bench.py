@@ -84,8 +84,10 @@ def time_commands(root: Path, size: int, inception: str) -> Column:
     program = f"import numpy, pathlib, sys, stochflow; stochflow.load(sys.argv[1])({stack})"
     measure("start-up: Python", [sys.executable, "-c", "import stochflow"])
     measure(f"translate {TEST_IMAGES} files: Python", [sys.executable, "-c", program, run, str(root / "testA")])
-    scene = ["-m", "stochflow.floweo.scene", run, str(root / "scene.png"), "--out", str(root / "scene.tif")]
-    measure("tile a scene: script", [sys.executable, *scene])
+    tiled = [run, "--out", f"{out}-scene", "--input", str(root / "scene.png"), "--scene"]
+    measure("tile a scene: script", [*common.script("sample"), *tiled])
+    program = "import sys, stochflow; stochflow.load(sys.argv[1])(stochflow.read_image(sys.argv[2]), scene=True)"
+    measure("tile a scene: Python", [sys.executable, "-c", program, run, str(root / "scene.png")])
     return dict(sorted(column.items(), key=lambda row: [*commands, "tile a scene"].index(row[0].split(":")[0])))
 
 
@@ -120,7 +122,8 @@ def ceiling() -> float:
 def time_step(config: Config, shape: Sequence[int]) -> str:
     """The real training step, coupling included, on random latents. It is compiled if such a run would be."""
     none = torch.zeros(2048, dtype=torch.long)
-    sources, targets = (Latents(devices.resident(torch.randn(1, len(none), *shape)), none, none) for _ in range(2))
+    stored = (devices.resident(torch.randn(1, len(none), *shape)) for _ in range(2))
+    sources, targets = (Latents(latents.lookup(x), tuple(shape), none, none) for x in stored)
     model = devices.place(unet.UNet(**unet.architecture(shape[0], shape[-1], config.width)))
     ema, optimiser = copy.deepcopy(model), train.make_optimiser(model, config)
     batches, steps = train.training_batches(sources, targets, config), count()

@@ -41,7 +41,7 @@ def fit_torchcfm(sides: train.Sides, width: int, lr: float, seconds: float) -> t
     ema, optimiser = copy.deepcopy(model), torch.optim.Adam(model.parameters(), lr)
     steps, end = 0, time.perf_counter() + seconds
     while time.perf_counter() < end:
-        x0, x1 = (side.take(torch.randint(len(side), (BATCH,))).nan_to_num() for side in sides)
+        x0, x1 = (side.draw(BATCH) for side in sides)
         t, x_t, velocity = matcher.sample_location_and_conditional_flow(x0, x1)
         optimiser.zero_grad()
         F.mse_loss(model(t, x_t), velocity).backward()

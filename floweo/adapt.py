@@ -28,6 +28,7 @@ from stochflow import (
     cli,
     data,
     devices,
+    formats,
     held_out,
     image_sets,
     privacy,
@@ -126,7 +127,7 @@ def read_outputs(folder: Path, test: Test) -> Images:
         raise UserError(
             f"the outputs are {scored.describe(generated)}, and the targets {scored.describe(test.target)}."
         )
-    files = {name.rpartition(".")[0]: name for name in generated.names}
+    files = {formats.stem(name): name for name in generated.names}
     stems = dict(zip(test.source.names, output_names(test.source.names), strict=True))
     if missing := [name for name, stem in stems.items() if stem not in files]:
         raise UserError(f"{folder} has no output for {len(missing)} of this split's sources, such as {missing[0]}.")

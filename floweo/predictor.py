@@ -69,14 +69,12 @@ def trained(train: Images, legend: Legend, steps: int) -> Predictor:
         optimiser = torch.optim.AdamW(network.parameters(), fused=True)
         state = {"network": network, "optimiser": optimiser}
         for step in loop.resume_steps_alone("downstream model", state, unfinished, steps, SEED, every=500):
-            batch, view = (
-                train.take(torch.randint(len(train), (BATCH,)).tolist()),
-                views.draw_view(side, side, flips=True),
-            )
-            x, right = view.apply(normalise(batch.pixels(), scale)), legend.answers(batch)
+            batch = train.take(torch.randint(len(train), (BATCH,)).tolist())
+            turn = int(torch.randint(views.TURNS, ()))
+            x, right = views.turned(normalise(batch.pixels(), scale), turn), legend.answers(batch)
             with devices.mixed_precision():
                 logits = network(devices.send(x))
-            right = right if legend.multi_label else view.apply(right)
+            right = right if legend.multi_label else views.turned(right, turn)
             optim.minimise(optimiser, loss(logits, devices.send(right)), LR * optim.warm_up(step) * (1 - step / steps))
         return network.state_dict()
 

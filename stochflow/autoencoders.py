@@ -71,8 +71,7 @@ class TrainingImages:
         """A random batch on the device, half of it from each side."""
         halves = []
         for side, images in self.split.items():
-            pixels = images.take(torch.randint(len(images), (count // 2,)).tolist()).pixels()
-            x = normalise(devices.send(pixels, devices.precise()), self.scales[side])
+            x = normalise(devices.send(images.draw(count // 2), devices.precise()), self.scales[side])
             halves.append(repeat_channels(x, self.channels))
         return devices.send(torch.cat(halves))
 
@@ -107,7 +106,7 @@ def channels_for(choice: Choice | None, train: Split) -> int:
             )
         return 3
     if choice and choice.finished and (own := choice.finished["architecture"]["channels"]) != channels:
-        raise UserError(f"the --vae file is for {own} channels, and these images have {channels}.")
+        raise UserError(f"the autoencoder of --vae or --init is for {own} channels, and these images have {channels}.")
     return channels
 
 

@@ -37,17 +37,19 @@ def in_proportion(names: Sequence[str], counts: Mapping[str, int], seed: int) ->
     return dict(zip(sorted(names, key=lambda name: seed_from(seed, "class", name)), labels, strict=False))
 
 
-def assign_target_classes(
-    sources: list[Images], counts: Mapping[str, int], chosen: str | None, seed: int
-) -> list[Images]:
-    """Label each source with the class to become: the chosen one, or one at random in the targets' `counts`."""
-    names = [name for images in sources for name in images.names]
+def assign(sources: Images, counts: Mapping[str, int], chosen: str | None, seed: int) -> Images:
+    """Label each source with the class to become: the chosen one, or one at random in the targets' `counts`.
+
+    The slices of a stack all get the same.
+    """
+    whole = {name: sources.stacks.get(name, name) for name in sources.names}
+    names = list(dict.fromkeys(whole.values()))
     labels = dict.fromkeys(names, chosen) if chosen else in_proportion(names, counts, seed)
-    return [replace(images, labels=labels) for images in sources]
+    return replace(sources, labels={name: labels[own] for name, own in whole.items() if own in labels})
 
 
 def assign_to_split(split: Split, chosen: str | None, seed: int) -> Images:
     """A split's sources, each labelled with the class to become. One that has a partner gets its partner's."""
     if split["target"].paired:
         return replace(split["source"], labels=split["target"].labels)
-    return assign_target_classes([split["source"]], split["target"].class_counts(), chosen, seed)[0]
+    return assign(split["source"], split["target"].class_counts(), chosen, seed)

@@ -33,6 +33,14 @@ def band_list(text: str) -> tuple[int, ...]:
     return tuple(number(int, 0)(band) for band in text.split(","))
 
 
+def ending_list(text: str) -> tuple[str, ...]:
+    """The value of --channel-files."""
+    endings = tuple(ending.strip() for ending in text.split(","))
+    if not all(endings) or len({ending.lower() for ending in endings}) < len(endings):
+        raise argparse.ArgumentTypeError(f"needs different endings with commas between, such as w1,w2, not {text!r}")
+    return () if text.strip().lower() == "none" else endings
+
+
 def nodata_codes(text: str | None, side: str) -> tuple[float, ...] | None:
     """The codes that a --nodata such as `-9999,target:0` or `none` gives one side. None if it says nothing of it."""
     items = [item.strip().lower().rpartition(":") for item in text.split(",")] if text else []
@@ -63,7 +71,15 @@ def option(default: Any, help: str, **flag: Any) -> Any:
 
 
 TWO_STAGE = 0.5  # what --two-stage means without a number
-COUNT, AMOUNT, FRACTION = number(int, 1), number(float, 0), number(float, 0, 1)
+COUNT, AMOUNT, FRACTION, SIDE = number(int, 1), number(float, 0), number(float, 0, 1), number(int, 4, 2049)
+
+# Two flags that sample.py has too.
+PAGES: dict[str, Any] = {"help": "what the pages of an untagged TIFF are", "choices": ["bands", "slices"]}
+CHANNEL_FILES: dict[str, Any] = {
+    "help": "the endings of the names of one image's channel files, in order; or `none`",
+    "type": ending_list,
+    "metavar": "END,END",
+}
 
 # The default --vae-steps for each --vae.
 VAE_STEPS = {"linear": 0, "train": 600, "compact": 600, "kl-f4-scratch": 100_000, "kl-f4": 0, "taesd3": 0}
@@ -80,8 +96,20 @@ class Config:
     paired: bool = option(
         False, "files with one stem show one scene; implied by --coupling paired", action="store_true"
     )
-    size: int | None = option(None, "side in pixels (default: the images' own, up to 64)", type=number(int, 4, 2049))
+    size: int | None = option(None, "resize each image's shorter side to this", type=SIDE, metavar="PX")
+    patch: int | None = option(
+        None, "train on random squares of this side (default: 64, for images over 128 px)", type=SIDE, metavar="PX"
+    )
+    swap: bool = option(False, "translate from B to A", action="store_true")
     bands: tuple[int, ...] | None = option(None, "bands to use, counted from 0", type=band_list, metavar="I,J,K")
+    source_bands: tuple[int, ...] | None = option(
+        None, "the same, for the sources alone", type=band_list, metavar="I,J"
+    )
+    target_bands: tuple[int, ...] | None = option(
+        None, "the same, for the targets alone", type=band_list, metavar="I,J"
+    )
+    channel_files: tuple[str, ...] | None = option(None, **CHANNEL_FILES)
+    pages: str | None = option(None, **PAGES)
     nodata: str | None = option(
         None, "a value that marks no-data, or `none`; also as in -9999,target:0", type=nodata_value, metavar="VALUE"
     )
@@ -94,7 +122,6 @@ class Config:
         type=split_rule,
         metavar="PATTERN|image",
     )
-    crop: float = option(0.0, "train on random squares of this share of the side; 0 for whole images", type=FRACTION)
     flips: bool = option(False, "train on turned and mirrored images too", action=argparse.BooleanOptionalAction)
     max_train: int | None = option(None, "train on at most this many images a side", type=COUNT)
 
@@ -120,7 +147,8 @@ class Config:
     )
     vae_width: int | None = option(None, "its channels at full resolution (default: by size)", type=number(int, 4))
 
-    steps: int = option(2000, "the flow's training steps, both stages together", type=COUNT)
+    init: str | None = option(None, "start from this run's weights and autoencoder", metavar="RUN")
+    steps: int = option(2400, "the flow's training steps, both stages together", type=COUNT)
     epochs: int | None = option(None, "passes over the targets, in place of --steps", type=COUNT)
     width: int | None = option(
         None,
@@ -129,7 +157,7 @@ class Config:
     )
     batch: int = option(64, "images in a step, on all GPUs together", type=COUNT)
     accumulate: int = option(1, "work through each batch in this many parts, to save memory", type=COUNT)
-    lr: float = option(3e-3, "AdamW's learning rate", type=number(float, 1e-12))
+    lr: float = option(2e-3, "AdamW's learning rate", type=number(float, 1e-12))
     weight_decay: float = option(0.2, "AdamW's weight decay", type=AMOUNT)
     save_every: int = option(250, "steps between checkpoints", type=COUNT)
     seed: int = option(0, "seed of the flow's weights, batches and noise", type=number(int, 0))
@@ -139,6 +167,9 @@ class Config:
     solver_steps: int = 4
     kappa: float = 0.0
 
+    # Without --patch, small images train as patches of this share of their side, or whole if it is 0.
+    crop: float = 0.0
+
     # The parts of a folder, such as "testA", that were taken from its training images. A resumed run keeps them.
     carved: tuple[str, ...] = ()
     typed: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # the options that flags gave
@@ -146,9 +177,10 @@ class Config:
     def steps_per_epoch(self, targets: int) -> int:
         return math.ceil(targets / self.batch)
 
-    def crop_side(self, side: int) -> int:
-        """The side of a training crop, on a grid of which the whole image takes `side` positions."""
-        return math.ceil(side * self.crop) or side
+
+# How --help groups the flags: the usual ones first, and then each section from the field that begins it.
+USUAL, USUAL_OPTIONS = "what most runs need", ("data", "out", "size", "patch", "paired", "two_stage")
+SECTIONS = {"root": "the images", "two_stage": "the method", "vae": "the autoencoder", "init": "training"}
 
 
 def make_parser(
@@ -156,12 +188,16 @@ def make_parser(
 ) -> Parser:
     """A flag for each field of Config. It returns only those that were typed, so that a preset can fill in the rest."""
     flags = Parser(description)
-    length = flags if "steps" in without else flags.add_mutually_exclusive_group()  # an empty group breaks --help
-    for f in (f for f in fields(Config) if f.metadata and f.name not in without):
+    groups = {title: flags.add_argument_group(title) for title in (USUAL, *SECTIONS.values())}
+    length = groups[USUAL] if "steps" in without else groups[USUAL].add_mutually_exclusive_group()  # never empty
+    group = groups[USUAL]
+    for f in (f for f in fields(Config) if f.metadata):
+        group = groups[SECTIONS[f.name]] if f.name in SECTIONS else group
         flag: dict[str, Any] = dict(f.metadata) | ({"choices": gammas} if f.name == "gamma" else {})
         flag["help"] = flag["help"].format(tasks=", ".join(tasks)) + (
             f" (default: {f.default})" if f.default and "default" not in flag["help"] else ""
         )
-        group = length if f.name in ("steps", "epochs") else flags
-        group.add_argument("--" + f.name.replace("_", "-"), default=argparse.SUPPRESS, **flag)
+        if f.name not in without:
+            own = length if f.name in ("steps", "epochs") else groups[USUAL] if f.name in USUAL_OPTIONS else group
+            own.add_argument("--" + f.name.replace("_", "-"), default=argparse.SUPPRESS, **flag)
     return flags

@@ -1,7 +1,7 @@
-"""Sets of images as tensors, of the size that a run works at.
+"""Sets of images as tensors.
 
 Nothing is forced to 8-bit RGB: images keep their units, depth and bands. And no set is ever held in memory:
-`Images` knows the names, and reads an image when it is asked for. `formats.py` decodes a single file,
+`Images` knows the names, and reads an image when it is asked for. `formats/` decodes a single file,
 `image_sets.py` makes sets of them, and `normalisation.py` takes the tensors to the network's range.
 """
 
@@ -13,8 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,6 +38,12 @@ class Recipe:
     squash: bool = False  # make the whole image square, in place of taking its central square
     file_dtype: str | None = None  # the files' number type
     file_side: int | None = None  # their shorter side in pixels, before resizing
+    own_resolution: bool = False  # they are not resized
+    resized_to: int | None = None  # their shorter side after resizing; None if that is the side of the set's images
+    pixel_sizes: tuple[float, float] | None = None  # the least and the greatest that the files state, in metres
+    pages: str | None = None  # what an untagged file's pages are: "bands" or "slices"
+    channel_files: tuple[str, ...] | None = None  # see channel_files.py; None until the user has said
+    half: int | None = None  # of a file that holds a pair side by side: 0 is the left, and 1 the right
 
 
 @dataclass(frozen=True)
@@ -49,10 +56,29 @@ class Domain:
     black_white: Tensor  # (2, C, 1, 1): the values to show as black and white, in each band
     class_counts: dict[str, int]  # in the test split
 
+    @property
+    def size(self) -> int | None:
+        """The shorter side to which files are resized, if they are."""
+        return None if self.recipe.own_resolution else self.recipe.resized_to or self.shape[-1]
+
+    @property
+    def scale(self) -> float:
+        """By how much the training files were enlarged."""
+        return self.size / self.recipe.file_side if self.size and self.recipe.file_side else 1
+
     @staticmethod
     def from_fields(fields: dict[str, Any]) -> "Domain":
         """The inverse of `dataclasses.asdict`."""
         return replace(Domain(**fields), recipe=Recipe(**fields["recipe"]))
+
+
+class Place(NamedTuple):
+    """Where a tile lies, in the network's pixels."""
+
+    image: str
+    top: int
+    left: int
+    block: int | None  # the side of the squares in which the image's noise is drawn; None for all at once
 
 
 @dataclass(frozen=True)
@@ -61,7 +87,7 @@ class Images:
 
     read: Callable[[str], Tensor]  # (C, H, W), float32 in the files' own units, with NaN for no-data
     names: list[str]
-    shape: tuple[int, ...]  # (C, H, W)
+    shape: tuple[int, ...]  # (C, H, W) of each image that is not in `sizes`
     dtype: str  # the number type that they are saved in, such as "uint16"
     recipe: Recipe = field(default_factory=Recipe)
     digests: Mapping[str, str] = field(default_factory=dict)  # of the pixels in each file
@@ -69,11 +95,25 @@ class Images:
     groups: Mapping[str, str] = field(default_factory=dict)  # its plate or batch, for the grouped coupling
     masks: Mapping[str, Callable[[], Tensor]] = field(default_factory=dict)  # only floweo/ ever reads them
     files: Mapping[str, tuple[Path, ...]] = field(default_factory=dict)  # what it is read from, unless it is made up
+    stacks: Mapping[str, str] = field(default_factory=dict)  # the name of the stack that it is a slice of
     paired: bool = False  # whether the other side shows the same scenes under the same names
     duplicates: tuple[str, ...] = ()  # held-out images that are training images too
+    sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # (H, W) of each, before they are cut up
+    places: Mapping[str, Place] = field(default_factory=dict)  # if they are tiles
+    patches: "Patches | None" = None  # all that training may draw, if these are only a sample of patches
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def size_of(self, name: str) -> tuple[int, int]:
+        return self.sizes.get(name, (self.shape[1], self.shape[2]))
+
+    def draw(self, count: int) -> Tensor:
+        """A random batch (count, C, H, W)."""
+        indices = torch.randint(len(self.patches or self), (count,))
+        if self.patches:
+            return self.patches.pixels(indices, torch.rand(count, 2))
+        return self.take(indices.tolist()).pixels()
 
     def take(self, indices: Iterable[int]) -> "Images":
         return replace(self, names=[self.names[i] for i in indices])
@@ -124,6 +164,8 @@ class Images:
 
     def paths(self) -> set[Path]:
         """The files that the set is read from."""
+        if self.patches:
+            return self.patches.images.paths()
         return {path for name in self.names for path in self.files.get(name, ())}
 
     def is_lossy(self, name: str) -> bool:
@@ -132,11 +174,35 @@ class Images:
 
     def origin(self) -> str:
         """A digest of what the files hold, the same on every machine."""
+        if self.patches:
+            return self.patches.images.origin()
         return digest([(n, self.digests.get(n), self.labels.get(n), self.groups.get(n)) for n in self.names])
 
     def fingerprint(self) -> str:
         """The key for whatever is computed from these images. A few are read, so that a change of code counts too."""
         return digest([self.digests[name] for name in self.names], self.first(4).pixels())
+
+
+@dataclass(frozen=True)
+class Patches:
+    """The cells of a set of whole images, each of which stands for the squares near it. `patches.py` lays them out."""
+
+    images: Images
+    window: Callable[[str, int, int, int], Tensor]  # (an image's name, top, left, side) -> that square of it
+    side: int
+    owners: np.ndarray  # (N,): the index of each cell's image
+    corners: np.ndarray  # (N, 3, 2): the cell's own corner, and the least and the greatest of its squares'
+
+    def __len__(self) -> int:
+        return len(self.owners)
+
+    def pixels(self, cells: Tensor, places: Tensor) -> Tensor:
+        """(B, C, side, side): a square for each of the cells, at those `places` in [0, 1) of its range of corners."""
+        _, least, greatest = self.corners[cells.numpy()].swapaxes(0, 1)
+        corners = least + (places.numpy() * (greatest - least + 1)).astype(int)
+        names = [self.images.names[owner] for owner in self.owners[cells.numpy()]]
+        squares = [self.window(name, y, x, self.side) for name, (y, x) in zip(names, corners.tolist(), strict=True)]
+        return torch.stack([square.movedim(0, 2) for square in squares]).movedim(3, 1)  # channels stay last in memory
 
 
 Split = dict[str, Images]  # "source" and "target"; a simulator adds "truth", the sources' true counterparts

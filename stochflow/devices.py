@@ -5,6 +5,7 @@ a plain copy from the CPU) waits for the queue to drain and leaves the GPU idle,
 Only the OT coupling waits, once a pool.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -38,6 +39,7 @@ def place(network: Network) -> Network:
     if pick().type == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32
         torch.backends.cudnn.benchmark = True
+    torch.empty(31 * 2**20, dtype=torch.uint8)  # glibc then reuses freed blocks, and a CPU step is 7% faster
     layout = torch.contiguous_format if pick().type == "mps" else torch.channels_last  # whose backward fails on MPS
     return network.to(pick(), memory_format=layout)  # type: ignore[call-overload]
 
@@ -89,4 +91,5 @@ def resident(x: Tensor) -> Tensor:
 def batch_size(shape: tuple[int, ...]) -> int:
     """How many images of that shape to encode, translate or score at once."""
     pixels = torch.cuda.mem_get_info()[1] // 2**14 if pick().type == "cuda" else 2**16
-    return min(256, 2 ** max(0, (pixels // (shape[-2] * shape[-1])).bit_length() - 1))
+    fitting = min(pixels // (shape[-2] * shape[-1]), 16 * pixels // math.prod(shape))  # many bands count too
+    return min(256, 2 ** max(0, fitting.bit_length() - 1))

@@ -10,6 +10,7 @@ from torch import Tensor
 from stochflow import storage
 from stochflow.cli import note
 from stochflow.data import Dataset, Images
+from stochflow.transforms import centre_square
 
 SIDE = 32  # images are compared in gray, at this many pixels a side or fewer
 NEIGHBOURS = 4  # a copy is much nearer to its original than to the last of this many nearest images
@@ -35,23 +36,24 @@ def mark_duplicates(dataset: Dataset) -> None:
 
 def near_copies(held: Images, train: Images) -> list[str]:
     """The held-out images that are training images saved again. The search is cached."""
-    key = storage.digest(held.names, held.fingerprint(), train.fingerprint())
+    key = storage.digest(held.origin(), train.origin(), train.shape)
     return storage.cached("duplicates", key, partial(search, held, train))
 
 
 def search(held: Images, train: Images) -> list[str]:
     """Images that merely look alike have other neighbours about as near, and differ in their noise. A copy does not."""
-    x = torch.cat([thumbnails(batch) for batch in held.batches()])
+    side = min(SIDE, *train.shape[1:])
+    x = torch.cat([thumbnails(batch, side) for batch in held.batches()])
     distances, nearest, done = torch.empty(len(x), 0), torch.empty(len(x), 0, dtype=torch.long), 0
     for batch in train.batches():
-        new = torch.cdist(x.flatten(1), thumbnails(batch).flatten(1))
+        new = torch.cdist(x.flatten(1), thumbnails(batch, side).flatten(1))
         distances, best = torch.cat([distances, new], dim=1).topk(min(NEIGHBOURS, done + len(batch)), largest=False)
         nearest = torch.cat([nearest, torch.arange(done, done + len(batch)).expand(len(x), -1)], dim=1).gather(1, best)
         done += len(batch)
     copies, ratios = [], distances[:, 0] / distances[:, -1]
     for i in torch.where(ratios < 0.5)[0].tolist():
         name, original = held.names[i], train.take([int(nearest[i, 0])])
-        (y,), lossy = thumbnails(original), held.is_lossy(name) or original.is_lossy(original.names[0])
+        (y,), lossy = thumbnails(original, side), held.is_lossy(name) or original.is_lossy(original.names[0])
         error = (x[i] - y).square().mean().sqrt() / y.std()
         same_noise = (detail(x[i]).sign() * detail(y).sign()).mean() > 0.35
         stands_out = ratios[i] < 0.25
@@ -60,12 +62,17 @@ def search(held: Images, train: Images) -> list[str]:
     return copies
 
 
-def thumbnails(images: Images) -> Tensor:
-    """(N, 1, h, w) in float64. Colour is reduced to luma, which JPEG harms least."""
-    x = images.pixels()
-    x = x.where(~x.isnan(), x.nanmean(dim=(2, 3), keepdim=True))  # gaps of one shape must not pass for a likeness
-    x = (x * torch.tensor([0.299, 0.587, 0.114])[:, None, None] if x.shape[1] == 3 else x).nansum(dim=1, keepdim=True)
-    return F.adaptive_avg_pool2d(x, min(SIDE, x.shape[-1])).double()
+def thumbnails(images: Images, side: int) -> Tensor:
+    """(N, 1, side, side) in float64, of the central squares. Colour is reduced to luma, which JPEG harms least."""
+
+    def thumbnail(name: str) -> Tensor:
+        x = centre_square(images.read(name))
+        x = x[:, :: x.shape[1] // 1024 + 1, :: x.shape[1] // 1024 + 1]
+        x = x.where(~x.isnan(), x.nanmean(dim=(1, 2), keepdim=True))  # gaps of one shape must not pass for a likeness
+        x = (x * torch.tensor([0.299, 0.587, 0.114])[:, None, None] if len(x) == 3 else x).nansum(dim=0, keepdim=True)
+        return F.adaptive_avg_pool2d(x, side).double()
+
+    return torch.stack([thumbnail(name) for name in images.names])
 
 
 def detail(x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
-"""From surveyed files to sets of images, all of one shape, that are read when they are needed."""
+"""From surveyed files to sets of images that are read when they are needed."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -9,14 +9,15 @@ from statistics import median_low
 
 from torch import Tensor
 
+from stochflow import transforms
 from stochflow.cli import UserError, note
 from stochflow.data import Dataset, Images, Recipe
-from stochflow.normalisation import valid
+from stochflow.entries import entries_at
+from stochflow.normalisation import summarise, valid
 from stochflow.survey import (
     Entry,
     Facts,
     Listing,
-    entries_at,
     examine_cached,
     majority,
     read_entry,
@@ -24,31 +25,34 @@ from stochflow.survey import (
     require_alike,
     require_tagged,
 )
-from stochflow.transforms import centre_square, repeat_channels, resize, rounded
+from stochflow.transforms import centre_square, resize, resized_shape, rounded
 
 KEPT_BYTES = 2**26  # of each side's prepared images stay in memory, which spares a small dataset its disk
 
 
+Found = list[tuple[Entry, Facts]]
+
+
 def as_images(
-    found: Sequence[tuple[Entry, Facts]],
-    prepare: Callable[[Tensor], Tensor],
-    channels: int,
-    dtype: str,
-    recipe: Recipe,
+    found: Found, sizes: Sequence[tuple[int, ...]], channels: int, dtype: str, recipe: Recipe, central: bool = False
 ) -> Images:
-    """The set that reads each entry by the recipe, passes it through `prepare`, and rounds it to the number type."""
+    """The set that reads each entry by the recipe, and brings it, or its `central` square, to its size in `sizes`."""
     entries = {entry.name: entry for entry, _ in found}
+    size_of = {name: (height, width) for name, (height, width) in zip(entries, sizes, strict=True)}
 
     def read(name: str) -> Tensor:
-        image = prepare(read_entry(entries[name], recipe)[0])
-        return rounded(repeat_channels(image[None], channels)[0], dtype)
+        image = read_entry(entries[name], recipe)[0]
+        if image.shape[1:] != size_of[name]:
+            image = rounded(resize(centre_square(image) if central else image, size_of[name]), dtype)
+        return image[:channels].expand(channels, -1, -1)  # gray and RGB mix
 
     return Images(
-        read, list(entries), tuple(read(found[0][0].name).shape), dtype, recipe,
+        read, list(entries), (channels, *sizes[0]), dtype, recipe, sizes=size_of,
         digests={entry.name: facts.digest for entry, facts in found},
         labels={name: entry.label for name, entry in entries.items() if entry.label},
         groups={name: entry.group for name, entry in entries.items() if entry.group},
         masks={entry.name: partial(read_mask, entry, facts) for entry, facts in found if entry.mask},
+        stacks={name: entry.stack for name, entry in entries.items() if entry.stack},
         files={name: entry.files for name, entry in entries.items()},
     )  # fmt: skip
 
@@ -62,45 +66,76 @@ def read_mask(entry: Entry, facts: Facts) -> Tensor:
     return mask
 
 
-def build_dataset(listing: Listing, size: int, recipes: dict[str, Recipe], paired: bool) -> Dataset:
-    """A task's entries as a dataset of central squares of that size. In a `paired` one, partners share a name."""
+def build_dataset(
+    listing: Listing, size: int | None, recipes: dict[str, Recipe], paired: bool, square: bool
+) -> Dataset:
+    """A task's entries as a dataset, with their shorter sides at `size` if that is given.
+
+    If they are to be `square`, each is cut to its central square. In a `paired` dataset, partners share a name.
+    """
     jobs = [(entry, recipes[side]) for split in listing.values() for side in split for entry in split[side]]
     facts = iter(examine_cached(jobs))
     found = {name: {side: [(e, next(facts)) for e in split[side]] for side in split} for name, split in listing.items()}
-    found = {name: without_empty(name, split, paired) for name, split in found.items()}
+    found = {name: without_empty(name, split, paired, square) for name, split in found.items()}
     for split in found.values() if paired else ():
-        for (a, fa), (b, fb) in zip(split["source"], split["target"], strict=True):
+        for (a, fa), (b, fb) in zip(split.get("source", []), split.get("target", []), strict=True):
             require_aligned(a.files[0], (fa.height, fa.width), b.files[0], (fb.height, fb.width))
 
     dataset: Dataset = {name: {} for name in listing}
     for side, recipe in recipes.items():
-        entries = [pair for split in found.values() for pair in split[side]]
-        channels, file_dtype = majority([f for _, f in entries])
-        require_alike(entries, channels, file_dtype, "most of its set")
+        entries = [pair for split in found.values() for pair in split.get(side, [])]
+        channels, dtype = majority([f for _, f in entries])
+        require_alike(entries, channels, dtype, "most of its set")
         require_tagged(entries, recipe, channels, side=side)
-        if not recipe.squash and (oblong := sum(f.height != f.width for _, f in entries)):
+        central = square and not recipe.squash
+        if central and (oblong := sum(f.height != f.width for _, f in entries)):
             note(f"{oblong} {side} images are not square: training and the test split use their central squares.")
-        file_side = median_low(min(f.height, f.width) for _, f in entries)
-        recipe = replace(recipe, file_dtype=file_dtype, file_side=file_side)
-        square = partial(to_square, size=size, squash=recipe.squash)
-        unrounded = as_images(found["train"][side], square, channels, "float32", recipe).spread(32)
-        dtype = number_type(unrounded.summary, file_dtype)
-        for name, split in found.items():
-            images = as_images(split[side], square, channels, dtype, recipe)
-            kept = KEPT_BYTES // (4 * math.prod(images.shape)) if name == "train" else 0
+        sizes = {  # a partner takes its source's, so that the two agree pixel for pixel
+            name: [
+                new_size((f.height, f.width), size, square or recipe.squash)
+                for _, f in split["source" if paired else side]
+            ]
+            for name, split in found.items()
+            if side in split
+        }
+        recipe = with_file_facts(replace(recipe, file_dtype=dtype, resized_to=size), entries)
+        if any(new != (f.height, f.width) for new, (_, f) in zip(sizes["train"], found["train"][side], strict=True)):
+            unrounded = as_images(found["train"][side], sizes["train"], channels, "float32", recipe, central)
+            dtype = number_type(unrounded.spread(32), dtype)
+        for name in sizes:
+            images = as_images(found[name][side], sizes[name], channels, dtype, recipe, central)
+            largest = channels * max(map(math.prod, sizes[name]))
+            kept = KEPT_BYTES // (4 * largest) if name == "train" else 0
             dataset[name][side] = replace(images, read=lru_cache(kept)(images.read), paired=paired)
     return dataset
 
 
-def to_square(image: Tensor, size: int, squash: bool) -> Tensor:
-    return resize(image if squash else centre_square(image), (size, size))
+def new_size(own: tuple[int, int], size: int | None, square: bool = False) -> tuple[int, int]:
+    """An image's height and width with its shorter side, or if `square` both, brought to `size`."""
+    if size is None:
+        return own
+    height, width = (size, size) if square else resized_shape(own, size)
+    return height, width
 
 
-def without_empty(
-    name: str, split: dict[str, list[tuple[Entry, Facts]]], paired: bool
-) -> dict[str, list[tuple[Entry, Facts]]]:
+def with_file_facts(recipe: Recipe, found: Found) -> Recipe:
+    """The recipe, with what a run should remember of the files: their size, and that of their pixels."""
+    heights = [entry.header.pixel_size[0] for entry, _ in found if entry.header and entry.header.pixel_size]
+    sides = [min(f.height, f.width) for _, f in found]
+    return replace(
+        recipe,
+        file_side=median_low(sides),
+        pixel_sizes=(min(heights), max(heights)) if heights else None,
+        own_resolution=recipe.own_resolution and recipe.resized_to in (None, median_low(sides)),
+    )
+
+
+def without_empty(name: str, split: dict[str, Found], paired: bool, square: bool) -> dict[str, Found]:
     """A split without the images that hold nothing but no-data, and without their partners."""
-    empty = {side: {entry.name: entry.files[0] for entry, f in found if f.empty} for side, found in split.items()}
+    empty = {
+        side: {entry.name: entry.files[0] for entry, f in found if (f.empty_centre if square else f.empty)}
+        for side, found in split.items()
+    }
     kept = {}
     for side, found in split.items():
         if files := list(empty[side].values()):
@@ -112,18 +147,20 @@ def without_empty(
     return kept
 
 
-def number_type(summary: Tensor, file_dtype: str) -> str:
+def number_type(images: Images, file_dtype: str) -> str:
     """The type to keep resized images in: the files' own, unless fractions matter, as with counts of a few photons."""
-    values = valid(summary)
+    strips = (strip[None] for name in images.names for strip in transforms.strips(images.read(name)))
+    values = valid(summarise(strips, images.shape[0] * sum(math.prod(images.size_of(name)) for name in images.names)))
     if (values - rounded(values, file_dtype)).square().mean() > max(0.1 * values.var(correction=0).item(), 1e-4):
         note(f"Rounding the resized images to {file_dtype} would erase their signal. They are kept as float32.")
         return "float32"
     return file_dtype
 
 
-def read_folder(folder: Path, nodata: tuple[float, ...] | None = ()) -> Images:
+def read_folder(folder: Path, nodata: tuple[float, ...] | None = (), pages: str | None = None) -> Images:
     """A folder's images, for scoring. Nothing is resized: a resampled set differs from a sharp one by that alone."""
-    entries, recipe = entries_at(folder), Recipe(nodata=nodata)
+    recipe = Recipe(nodata=nodata, pages=pages, channel_files=())
+    entries = entries_at(folder, recipe)
     found = list(zip(entries, examine_cached([(entry, recipe) for entry in entries]), strict=True))
     first, *others = dict.fromkeys(f"{f.width} x {f.height}" for _, f in found)
     if others:
@@ -131,4 +168,4 @@ def read_folder(folder: Path, nodata: tuple[float, ...] | None = ()) -> Images:
     channels, dtype = majority([f for _, f in found])
     require_alike(found, channels, dtype, "most of its set")
     require_tagged(found, recipe, channels)
-    return as_images(found, lambda image: image, channels, dtype, recipe)
+    return as_images(found, [(f.height, f.width) for _, f in found], channels, dtype, recipe)

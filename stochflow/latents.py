@@ -7,8 +7,10 @@ itself to its faintest detail, and unit variance in each would give both the sam
 So they are whitened halfway: divided by the root of their deviation, and then all by one number.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Protocol
 
@@ -17,15 +19,17 @@ from torch import Tensor
 from tqdm import tqdm
 
 from stochflow import class_labels, devices, nodata, storage, views
-from stochflow.checkpoints import CodecState
+from stochflow.checkpoints import Checkpoint, CodecState
 from stochflow.cli import UserError
-from stochflow.data import Images, Split, in_memory
+from stochflow.data import Images, Patches, Split, in_memory
 from stochflow.normalisation import Scale, denormalise, normalise
 from stochflow.transforms import repeat_channels
+from stochflow.views import View
 
 LEAST_STD = 1e-3  # a channel that holds nothing but rounding errors must not be blown up
 LEAST_VALID = 0.05  # share of a side's latent positions that must be free of no-data
-STATISTICS_FROM = 256  # images a side
+CHECKED = 32  # images a side, for that
+STATISTICS_FROM, STATISTICS_VALUES = 256, 2**25  # images a side, unless they would have more values
 
 
 class Autoencoder(Protocol):
@@ -48,6 +52,11 @@ class Codec:
     std: Tensor  # what each is divided by
     vae: Autoencoder | None = None  # None: the flow runs on pixels
 
+    @property
+    def factor(self) -> int:
+        """The pixels in one position of the flow's space, along each side."""
+        return self.vae.factor if self.vae else 1
+
     def state(self) -> CodecState:
         """The statistics, as a checkpoint keeps them."""
         scales = {side: asdict(scale) for side, scale in self.scales.items()}
@@ -56,9 +65,10 @@ class Codec:
 
 @dataclass(frozen=True)
 class Latents:
-    """One side's images as points of the flow's space."""
+    """One side's images, or patches, as points of the flow's space."""
 
-    x: Tensor  # (turns, N, C, H, W), on the GPU or mapped from the disk; NaN for no-data
+    take: Callable[[Tensor, View], Tensor]  # (indices, a view) -> those latents on the device, with NaN for no-data
+    shape: tuple[int, ...]  # (C, H, W) of one
     labels: Tensor  # (N,) numbers on the CPU, as are the groups
     groups: Tensor
     std: Tensor | float = 1.0  # the codec's, on the device
@@ -66,20 +76,20 @@ class Latents:
     def __len__(self) -> int:
         return len(self.labels)
 
-    @property
-    def shape(self) -> torch.Size:
-        """(C, H, W) of one latent."""
-        return self.x.shape[2:]
+    def draw(self, count: int, flips: bool = False) -> Tensor:
+        """A random batch, with 0 for no-data."""
+        return self.take(torch.randint(len(self), (count,)), views.draw_view(count, flips)).nan_to_num()
 
-    def unwhitened(self, indices: Tensor) -> Tensor:
-        """Those images' latents before whitening, with 0 for no-data. Our own keep the pixels' distances."""
-        return self.take(indices).mul_(self.std).nan_to_num_()
 
-    def take(self, indices: Tensor, turn: int = 0) -> Tensor:
-        """Those images' latents on the device, under one of the eight flips and rotations."""
+def lookup(x: Tensor) -> Callable[[Tensor, View], Tensor]:
+    """The `take` of latents (turns, N, C, H, W) that were encoded beforehand, on the GPU or mapped from the disk."""
+
+    def take(indices: Tensor, view: View) -> Tensor:
         # Pixels can be turned now. A mirrored latent is not the mirrored image's, so those were all encoded.
-        stored, now = (turn, 0) if len(self.x) > 1 else (0, turn)
-        return views.turned(devices.send(self.x[stored][devices.send(indices, self.x.device)]), now)
+        stored, now = (view.turn, 0) if len(x) > 1 else (0, view.turn)
+        return views.turned(devices.send(x[stored][devices.send(indices, x.device)]), now)
+
+    return take
 
 
 @torch.no_grad()
@@ -114,19 +124,32 @@ def decode_batch(codec: Codec, latents: Tensor, inputs: Images, dtype: str, side
 
 def encode_for_training(codec: Codec, pixels: Tensor, side: str) -> Tensor:
     """A batch's latents, with NaN where its images have no data."""
-    return nodata.mark_latents(encode(codec, pixels, side), pixels, codec.vae.factor if codec.vae else 1)
+    pixels = devices.send(pixels, devices.precise())
+    return nodata.mark_latents(encode(codec, pixels, side), pixels, codec.factor)
 
 
 def fit_codec(
-    scales: dict[str, Scale], channels: int, vae: Autoencoder | None, train: Split, whitening: float
+    scales: dict[str, Scale],
+    channels: int,
+    vae: Autoencoder | None,
+    train: Split,
+    whitening: float,
+    like: Checkpoint | None = None,
 ) -> Codec:
-    """A codec whose latents have a mean variance of 1, after each channel is divided by its deviation ** whitening."""
+    """A codec whose latents have a mean variance of 1, after each channel is divided by its deviation ** whitening.
+
+    If it is to be `like` another run's, it keeps that one's centre and scale.
+    """
+    if like:
+        return Codec(scales, channels, like["codec"]["mean"], like["codec"]["std"], vae)
     codec = Codec(scales, channels, torch.tensor(0.0), torch.tensor(1.0), vae)
     if vae is None:
         return codec
     found = []
     for side, images in train.items():
-        batches = images.spread(STATISTICS_FROM).batches(devices.batch_size(images.shape))
+        batches = images.spread(min(STATISTICS_FROM, STATISTICS_VALUES // math.prod(images.shape) + 1)).batches(
+            devices.batch_size(images.shape)
+        )
         x = torch.cat([encode_for_training(codec, batch.pixels(), side).cpu() for batch in batches])
         found.append(x.movedim(1, 3)[~x[:, 0].isnan()])  # (positions, C)
     std, mean = torch.std_mean(torch.cat(found), dim=0)
@@ -135,43 +158,52 @@ def fit_codec(
     return replace(codec, mean=mean[:, None, None], std=divisor[:, None, None])
 
 
-def encode_all(codec: Codec, split: Split, flips: bool = False) -> Tensor:
-    """The latents (turns, N, C, H, W) of the sources and then the targets, from the cache if a run has made them."""
-    sets = {side: split[side] for side in ("source", "target")}
-    turns, count = views.TURNS if flips and codec.vae else 1, sum(map(len, sets.values()))
+def encode_all(codec: Codec, images: Images, side: str, flips: bool = False) -> Tensor:
+    """A side's latents (turns, N, C, H, W), from the cache if a run has made them."""
+    turns = views.TURNS if flips and codec.vae else 1
 
     def encoded() -> Iterator[Tensor]:
-        with tqdm(desc="encoding", total=turns * count, unit="image", delay=2, mininterval=1, leave=False) as bar:
-            for turn, (side, images) in product(range(turns), sets.items()):
-                for batch in images.batches(devices.batch_size(images.shape)):
-                    yield encode_for_training(codec, views.turned(batch.pixels(), turn), side)
-                    bar.update(len(batch))
+        with tqdm(desc="encoding", total=turns * len(images), unit="image", delay=2, mininterval=1, leave=False) as bar:
+            for turn, batch in product(range(turns), images.batches(devices.batch_size(images.shape))):
+                yield encode_for_training(codec, views.turned(batch.pixels(), turn), side)
+                bar.update(len(batch))
 
-    weights = codec.vae.state_dict() if codec.vae else None
-    key = storage.digest(
-        "NaN for no-data", codec.state(), weights, turns, [images.fingerprint() for images in sets.values()]
-    )
-    shape = (turns, count, *encode(codec, sets["target"].first(1).pixels(), "target").shape[1:])
+    key = storage.digest(side, codec.state(), codec.vae and codec.vae.state_dict(), turns, images.fingerprint())
+    shape = (turns, len(images), *encode(codec, images.first(1).pixels(), side).shape[1:])
     return devices.resident(storage.cached_array("latents", key, shape, encoded()))
+
+
+def encode_patches(codec: Codec, patches: Patches, side: str, cells: Tensor, view: View) -> Tensor:
+    """The `take` of patches, which are cut and encoded anew each time."""
+    size = devices.batch_size((codec.channels, patches.side, patches.side))
+    parts = zip(cells.split(size), view.places.split(size), strict=True)
+    return torch.cat([encode_for_training(codec, views.turned(patches.pixels(*p), view.turn), side) for p in parts])
 
 
 def encode_split(codec: Codec, split: Split, classes: Sequence[str], flips: bool = False) -> tuple[Latents, Latents]:
     """The latents of a split's sources and of its targets, with their labels and groups."""
-    sources, targets = split["source"], split["target"]
-    x0, x1 = encode_all(codec, split, flips).split([len(sources), len(targets)], dim=1)
-    for side, x in (("source", x0), ("target", x1)):
-        if codec.vae and x[0, :: len(x[0]) // STATISTICS_FROM + 1, 0].isfinite().float().mean() < LEAST_VALID:
+    groups = sorted({"", *split["source"].groups.values(), *split["target"].groups.values()})
+    number = {group: i for i, group in enumerate(groups)}
+
+    def encode_side(side: str) -> Latents:
+        images, patches = split[side], split[side].patches
+        take = (
+            partial(encode_patches, codec, patches, side) if patches else lookup(encode_all(codec, images, side, flips))
+        )
+        whole, owners = (patches.images, patches.owners) if patches else (images, slice(None))
+        labels = class_labels.numbers(whole, classes)[owners]
+        x = encode_for_training(
+            codec, images.spread(min(CHECKED, STATISTICS_VALUES // math.prod(images.shape) + 1)).pixels(), side
+        )
+        if codec.vae and x[:, 0].isfinite().float().mean() < LEAST_VALID:
             raise UserError(
                 f"nearly every block of {codec.vae.factor} x {codec.vae.factor} {side} pixels has some no-data, and "
                 "could not be learned from. Train on the pixels themselves, with --vae none."
             )
-    number = {group: i for i, group in enumerate(sorted({"", *sources.groups.values(), *targets.groups.values()}))}
+        own_groups = torch.tensor([number[whole.groups.get(name, "")] for name in whole.names])[owners]
+        return Latents(take, tuple(x.shape[1:]), labels, own_groups, devices.send(codec.std))
 
-    def describe(x: Tensor, images: Images) -> Latents:
-        groups = torch.tensor([number[images.groups.get(name, "")] for name in images.names])
-        return Latents(x, class_labels.numbers(images, classes), groups, devices.send(codec.std))
-
-    return describe(x0, sources), describe(x1, targets)
+    return encode_side("source"), encode_side("target")
 
 
 def load_codec(state: CodecState, vae: Autoencoder | None) -> Codec:

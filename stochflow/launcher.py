@@ -6,7 +6,7 @@ import sys
 from stochflow import cli
 
 COMMANDS = [
-    "train", "sample", "metrics", "shells", "floweo.adapt", "floweo.scene",
+    "train", "sample", "metrics", "shells", "floweo.adapt",
     "baselines.bridge", "baselines.cyclegan", "baselines.ddib", "baselines.pix2pix", "baselines.sdedit",
     "baselines.stegogan", "baselines.unsb",
     "experiments.ablation", "experiments.bench", "experiments.compare", "experiments.floweo",

@@ -4,16 +4,16 @@ import os
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
+from stochflow import formats
 from stochflow.cli import UserError, note
-from stochflow.formats import SUFFIXES
 
 CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"}  # and every name that starts with a dot
 
 
-def find_images(folder: Path) -> dict[str, Path]:
-    """Every image at any depth below the folder, by its path from there."""
+def find_images(folder: Path, quiet: bool = False) -> dict[str, Path]:
+    """Every image at any depth below the folder, by its path from there. Other files get a note, unless `quiet`."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder.")
 
@@ -28,17 +28,31 @@ def find_images(folder: Path) -> dict[str, Path]:
         visited.add(Path(parent).resolve())
         folders[:] = sorted(filter(wanted, folders))
         files += [Path(parent, name) for name in names if wanted(name)]
-    images = {path.relative_to(folder).as_posix(): path for path in files if path.suffix.lower() in SUFFIXES}
-    others = Counter(path.suffix.lower() or "no extension" for path in files if path.suffix.lower() not in SUFFIXES)
-    if others:
-        note(f"{folder}: passing over other kinds of file: {', '.join(f'{n} {kind}' for kind, n in others.items())}")
+    images = {path.relative_to(folder).as_posix(): path for path in files if formats.is_image(path)}
+    others = [path for path in set(files) - set(images.values()) if not formats.is_sidecar(path)]
+    kinds = Counter(path.suffix.lower() or "no extension" for path in sorted(others))
+    counts, cure = (
+        ", ".join(f"{n} {kind}" for kind, n in kinds.items()),
+        next(filter(None, map(formats.advice, sorted(others))), ""),
+    )
     if not images:
-        raise UserError(f"{folder} holds no images. These kinds are read: {' '.join(sorted(SUFFIXES))}")
+        found = f", only {counts}" * bool(others)
+        raise UserError(
+            f"{folder} holds no images{found}. {cure or 'These are read: ' + ' '.join(sorted(formats.SUFFIXES))}"
+        )
+    if others and not quiet:
+        note(f"{folder}: passing over other kinds of file: {counts}. {cure}".strip())
     return dict(sorted(images.items()))
 
 
 def wanted(name: str) -> bool:
     return not name.startswith(".") and name.lower() not in CLUTTER
+
+
+def tagged(name: str, tag: str) -> str:
+    """The name of a part of an image, such as a slice or a patch: the image's, with a tag before its extension."""
+    stem = formats.stem(name)
+    return stem + tag + name[len(stem) :]
 
 
 def output_names(names: Sequence[str]) -> list[str]:
@@ -47,7 +61,7 @@ def output_names(names: Sequence[str]) -> list[str]:
     def key(name: str) -> str:
         return unicodedata.normalize("NFC", name).casefold()
 
-    stems = [str(PurePosixPath(name).with_suffix("")) for name in names]
+    stems = list(map(formats.stem, names))
     counts, taken, outputs = Counter(map(key, stems)), set(), []
     for name, stem in zip(names, stems, strict=True):
         output = stem if counts[key(stem)] == 1 else name  # scan.png and scan.jpg keep their extensions

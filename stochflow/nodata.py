@@ -13,18 +13,28 @@ USUAL_CODES = (-999, -9999, -99999, -32767, -32768, 9999, 32767, 65535)
 FAR, REPEATED = 4, 4  # a code lies this many times the other values' range away from them, in this many pixels or more
 
 
-def mark(image: Tensor, codes: Sequence[float], dtype_is_float: bool) -> Tensor:
-    """The image with NaN in place of each code. A float's code is often typed with only six digits."""
+def mark(image: Tensor, codes: Sequence[float], dtype_is_float: bool) -> None:
+    """Put NaN in place of each code. A float's code is often typed with only six digits."""
     for code in torch.tensor(codes, dtype=torch.float32).nan_to_num(math.nan):
-        image = image.masked_fill(torch.isclose(image, code, rtol=1e-5 * dtype_is_float, atol=0), torch.nan)
-    return image
+        image.masked_fill_(torch.isclose(image, code, rtol=1e-5 * dtype_is_float, atol=0), torch.nan)
 
 
-def extremes(image: Tensor) -> list[list[float]]:
+def extremes(strips: Sequence[Tensor]) -> list[list[float]]:
     """For each band and each end of its values, turned to be the low end: the extreme, its count and the next value."""
-    x = torch.cat([image, -image]).flatten(1).nan_to_num(math.inf)
-    at_end = x == (end := x.amin(dim=1, keepdim=True))
-    return torch.stack([end[:, 0], at_end.sum(dim=1), x.masked_fill_(at_end, math.inf).amin(dim=1)], dim=1).tolist()
+
+    def of_strip(strip: Tensor) -> Tensor:
+        x = torch.cat([strip, -strip]).flatten(1).nan_to_num(math.inf)
+        at_end = x == (end := x.amin(dim=1, keepdim=True))
+        return torch.stack([end[:, 0], at_end.sum(dim=1), x.masked_fill_(at_end, math.inf).amin(dim=1)], dim=1)
+
+    return torch.stack(combined(torch.stack([of_strip(strip) for strip in strips])), dim=1).tolist()
+
+
+def combined(parts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The extreme, its count and the next value of a whole, from the `extremes` (parts, 2 bands, 3) of its parts."""
+    ends, counts, nexts = parts.unbind(dim=2)
+    end = ends.amin(dim=0)
+    return end, (counts * (ends == end)).sum(dim=0), ends.where(ends > end, nexts).amin(dim=0)
 
 
 def refuse_untagged(
@@ -34,19 +44,18 @@ def refuse_untagged(
 
     `seen` is the black and white of a run's training images, which count among the rest.
     """
-    ends, counts, nexts = torch.tensor(images, dtype=torch.float64).unbind(dim=2)  # each (images, 2 bands)
-    end = ends.amin(dim=0)
-    rest = ends.where(ends > end, nexts).amin(dim=0)
+    parts = torch.tensor(images, dtype=torch.float64)
+    end, count, rest = combined(parts)
     if seen is not None:
         rest = rest.minimum(torch.cat([seen[0], -seen[1]]).flatten())
     bands = len(end) // 2
-    gap, spread, count = rest - end, -(rest + rest.roll(bands)), (counts * (ends == end)).sum(dim=0)
+    gap, spread = rest - end, -(rest + rest.roll(bands))
     values = torch.cat([end[:bands], -end[bands:]])
     usual = (torch.isin(values, torch.tensor(USUAL_CODES)) | (values.abs() > 1e20)) & (gap > values.abs() / 20)
     usual &= (values < 0) | ((count >= REPEATED) & (gap > values / 2))  # a few hot pixels saturate, and are no code
     for i in torch.where(gap.isfinite() & (usual | ((gap > FAR * spread) & (spread > 0) & (count >= REPEATED))))[0]:
         value, nearest = f"{values[i]:.7g}", rest[i] if i < bands else -rest[i]
-        file = files[int(ends[:, i].argmin())]
+        file = files[int(parts[:, i, 0].argmin())]
         only = f"{side}:" if side and values[i] == 0 else ""  # on the other side, 0 may well be a measurement
         raise UserError(
             f"{file} holds {value}, far from all other values (the nearest is {nearest:g}).\n"

@@ -70,8 +70,10 @@ def fit_scale(summary: Tensor, black_white: Tensor | None = None) -> Scale:
 def normalise(pixels: Tensor, scale: Scale) -> Tensor:
     """Standardise. Far tails go through a logarithm, which tames outliers and, unlike a clip, can be undone."""
     scale = scale.to(pixels.device)
-    x = ((pixels - scale.mean) / scale.std).nan_to_num()  # no-data: the mean
+    x = (pixels - scale.mean).div_(scale.std).nan_to_num_()  # no-data: the mean
     core = x.clamp(-LINEAR_RANGE, LINEAR_RANGE)
+    if x.is_cpu and core.equal(x):  # the usual case. A GPU would have to be waited for.
+        return x.float()
     return (core + x.sign() * (x - core).abs().log1p()).float()
 
 

@@ -9,15 +9,18 @@ It only ever shows one call's work. An earlier call's files move to earlier/1, e
 """
 
 import json
+import math
 import os
 import shutil
 import time
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count, islice
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from filelock import FileLock
@@ -30,10 +33,14 @@ from stochflow.data import Domain, Images, Split
 from stochflow.formats import viewable, with_nan, write_image
 from stochflow.listing import output_names
 from stochflow.plots import COLUMNS, draw_grid, to_rgb
+from stochflow.tiling import Output
 
 RECORD, CLASSES, STAGING, EARLIER = "sampling.json", "classes.json", ".unfinished", "earlier"
 FILM, ADAPT_PICTURE = "flow.gif", "adapt.png"  # sample.py --animate and floweo.adapt add these
 ENTRIES = ["generated", "source", "target", "truth", "previews", "grid.png", FILM, ADAPT_PICTURE, CLASSES, RECORD]
+PREVIEW_VALUES = 2**24  # a larger image's preview skips pixels
+
+Result = TypeVar("Result")
 
 
 def check(out: Path, inputs: Path | None) -> None:
@@ -90,52 +97,96 @@ def move(entries: list[str], old: Path, new: Path) -> None:
             (old / entry).rename(new / entry)
 
 
-def write_all(
+@contextmanager
+def output_folder(out: Path, run: Path, record: dict[str, Any], sets: Iterable[Images]) -> Iterator[Path]:
+    """A `fresh` folder whose record leads back to the run, and which is as private as the files of those sets."""
+    record["run"] = os.path.relpath(run.resolve(), out.resolve())
+    with privacy.as_private_as({path for images in sets for path in images.paths()}, out), fresh(out, record) as folder:
+        yield folder
+    print(f"Images:  {out / 'generated'}")
+
+
+def write_split(
     out: Path,
     run: Path,
     record: dict[str, Any],
-    sources: list[Images],
+    sources: Images,
     generated: Iterable[Images],
     domain: Domain,
-    split: Split | None,
+    split: Split,
 ) -> None:
     """Save the translations of `sources` into `domain` as they come, and beside them the split that they are from."""
-    names = [name for images in sources for name in images.names]
-    record = record | {
-        "paired": bool(split and split["target"].paired),
-        "run": os.path.relpath(run.resolve(), out.resolve()),
-    }
-    originals = {path for images in [*sources, *(split or {}).values()] for path in images.paths()}
-    with privacy.as_private_as(originals, out), fresh(out, record) as folder:
-        files, first = write_set(
-            folder, "generated", names, with_progress(generated, len(names), record), domain.black_white
-        )
-        classes = {"generated": {files[n]: x.labels[n] for x in sources for n in x.names if n in x.labels}}
-        if split:
-            for kind, images in split.items():
-                black_white = images.black_white if kind == "source" else domain.black_white
-                files, _ = write_set(folder, kind, images.names, images.batches(), black_white)
-                if kind == "target" and classes["generated"]:
-                    classes[kind] = {files[name]: images.labels[name] for name in images.names}
-            shown = replace(split["target"], read=first.__getitem__, names=list(first))
-            title = f"{record['split']} split: {record['method']}, {record['nfe']} NFE"
-            draw_grid(folder / "grid.png", split | {"source": sources[0], "generated": shown}, title)
-        if classes["generated"]:
-            (folder / CLASSES).write_text(json.dumps(classes, indent=1) + "\n")
-    print(f"Images:  {out / 'generated'}")
-    if split:
-        print(f"Picture: {out / 'grid.png'}\nNext:    {command('metrics', out)}")
+    record = record | {"paired": split["target"].paired}
+    with output_folder(out, run, record, split.values()) as folder:
+        batches = with_progress(timed(generated, record), len(sources))
+        files, first = write_set(folder, "generated", sources.names, batches, domain.black_white)
+        classes = {"generated": labels_of(files, sources)}
+        for kind, images in split.items():
+            black_white = images.black_white if kind == "source" else domain.black_white
+            files, _ = write_set(folder, kind, images.names, images.batches(), black_white)
+            if kind == "target":
+                write_classes(folder, classes | {kind: labels_of(files, images)})
+        shown = replace(split["target"], read=first.__getitem__, names=list(first))
+        title = f"{record['split']} split: {record['method']}, {record['nfe']} NFE"
+        draw_grid(folder / "grid.png", split | {"source": sources, "generated": shown}, title)
+    print(f"Picture: {out / 'grid.png'}\nNext:    {command('metrics', out)}")
 
 
-def with_progress(generated: Iterable[Images], total: int, record: dict[str, Any]) -> Iterator[Images]:
-    """The same batches, under a progress bar. The time that it takes to make them goes into the record."""
+def write_files(
+    out: Path, run: Path, record: dict[str, Any], sources: Images, generated: Iterable[Output], domain: Domain
+) -> None:
+    """Save the translation of each of a user's files in that file's likeness. A stack's slices become a stack again."""
+    record, files = record | {"split": None, "paired": False}, {}
+    members = defaultdict(list)
+    for name in sources.names:
+        members[sources.stacks.get(name, name)].append(name)
+    images = map(itemgetter(1), timed(generated, record))
+
+    def write(folder: Path, stem: str, first: str, count: int) -> Path:
+        image = stacked(images, count) if first in sources.stacks else next(images)
+        write_preview(folder / "previews/generated", stem, image, domain.black_white)
+        return write_image(folder / "generated", stem, image, sources.files[first][0], sources.recipe.pages)
+
+    with output_folder(out, run, record, [sources]) as folder:
+        for stem, names in zip(output_names(list(members)), members.values(), strict=True):
+            files[names[0]] = write(folder, stem, names[0], len(names)).relative_to(folder / "generated").as_posix()
+        write_classes(folder, {"generated": labels_of(files, sources)})
+        deque(images, maxlen=0)  # which ends their progress bar
+
+
+def stacked(images: Iterator[np.ndarray], count: int) -> np.ndarray:
+    """The next so many images as one array (count, H, W, C), without holding them all twice."""
+    first = next(images)
+    stack, missing = np.empty((count, *first.shape), first.dtype), np.zeros((count, *first.shape[:2], 1), bool)
+    for i, image in enumerate(chain([first], islice(images, count - 1))):
+        stack[i], missing[i] = image, np.ma.getmaskarray(image)[..., :1]
+    return transforms.with_no_data(stack, missing)
+
+
+def labels_of(files: dict[str, str], images: Images) -> dict[str, str]:
+    return {file: images.labels[name] for name, file in files.items() if name in images.labels}
+
+
+def write_classes(folder: Path, classes: dict[str, dict[str, str]]) -> None:
+    if classes["generated"]:
+        (folder / CLASSES).write_text(json.dumps(classes, indent=1) + "\n")
+
+
+def timed(results: Iterable[Result], record: dict[str, Any]) -> Iterator[Result]:
+    """The same results. The time that it takes to make them goes into the record."""
     record["seconds"], began = 0.0, time.perf_counter()
+    for result in results:
+        record["seconds"] += time.perf_counter() - began
+        yield result
+        del result  # it may be large, and the next is about to be made
+        began = time.perf_counter()
+
+
+def with_progress(batches: Iterable[Images], total: int) -> Iterator[Images]:
     with tqdm(desc="translating", total=total, unit="image") as bar:
-        for batch in generated:
-            record["seconds"] += time.perf_counter() - began
+        for batch in batches:
             yield batch
             bar.update(len(batch))
-            began = time.perf_counter()
 
 
 def write_set(
@@ -147,16 +198,25 @@ def write_set(
         for name, image in zip(batch.names, batch.pixels(), strict=True):
             array = transforms.to_array(image, batch.dtype)
             files[name] = write_image(folder / kind, stems[name], array).relative_to(folder / kind).as_posix()
-            if not viewable(array):
-                write_image(folder / "previews" / kind, stems[name], to_rgb(image[None], black_white)[0])
+            write_preview(folder / "previews" / kind, stems[name], array, black_white)
             if len(first) < COLUMNS:
                 first[name] = image
     return files, first
 
 
-def to_array(generated: Images, names: list[str], ndim: int) -> np.ndarray:
+def write_preview(folder: Path, name: str, image: np.ndarray, black_white: Tensor) -> None:
+    """Save an 8-bit picture of an image that a viewer could not show, or of a stack's middle slice."""
+    if image.ndim == 3 and viewable(image):
+        return
+    image = image[len(image) // 2] if image.ndim == 4 else image
+    step = math.ceil(math.sqrt(image.size / PREVIEW_VALUES))
+    pixels, _ = transforms.to_tensor(np.ma.asarray(image[::step, ::step]))
+    write_image(folder, name, to_rgb(pixels[None], black_white)[0])
+
+
+def to_array(generated: dict[str, np.ndarray], names: list[str], ndim: int) -> np.ndarray:
     """The named images as `read_image` would return their files, with the `ndim` axes of the input where they fit."""
-    stack = with_nan(np.ma.stack([transforms.to_array(generated.read(name), generated.dtype) for name in names]))
     if ndim == 4:
-        return stack
-    return stack[0, ..., 0] if ndim == 2 and stack.shape[-1] == 1 else stack[0]
+        return with_nan(stacked((generated[name] for name in names), len(names)))
+    image = with_nan(generated[names[0]])
+    return image[..., 0] if ndim == 2 and image.shape[-1] == 1 else image

@@ -27,7 +27,7 @@ AUTOENCODER, PICTURE, LOSS_PLOT = "autoencoder.pt", "samples.png", "loss.png"
 LOCK = ".training.lock"
 FREE_OPTIONS = {  # may change when resuming
     "data", "root", "out", "steps", "epochs", "save_every", "accumulate", "solver", "solver_steps", "kappa", "carved",
-    "nodata",  # if it changes a training image, the digest of the inputs tells
+    "nodata", "pages", "channel_files",  # if one changes a training image, the digest of the inputs tells
 }  # fmt: skip
 
 
@@ -42,6 +42,7 @@ class Run:
     checkpoint: Checkpoint  # as it was last saved, or that of step 0
     vae_choice: autoencoders.Choice | None  # what --vae names
     signed: bool  # whether the networks want black at -1 and white at 1, in place of standardised images
+    initial: Checkpoint | None = None  # of the run that --init names, until this one has weights of its own
 
     @property
     def validation(self) -> Split:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stochflow.cli import Parser, UserError
-from stochflow.config import AMOUNT, COUNT, nodata_value, number
+from stochflow.config import AMOUNT, CHANNEL_FILES, COUNT, PAGES, nodata_value, number
 
 NUMBERS = {"steps": COUNT, "kappa": AMOUNT, "seed": number(int, 0), "noise": AMOUNT, "guidance": AMOUNT}
 OPTIONS = ("solver", *NUMBERS, "fast", "reverse")
@@ -28,7 +28,10 @@ def add_solver_flags(flags: argparse.ArgumentParser, solvers: Sequence[str]) -> 
 def add_input_flags(flags: argparse.ArgumentParser) -> None:
     """The flags that say how to take new images."""
     flags.add_argument("--nodata", type=nodata_value, metavar="VALUE", help="in new images (default: as in training)")
-    flags.add_argument("--any-units", action="store_true", help="accept new images far from the training values")
+    flags.add_argument("--any-units", action="store_true", help="accept other values or pixel sizes than in training")
+    flags.add_argument("--scene", action="store_true", help="for a run with --size: keep each image's size and scale")
+    flags.add_argument("--pages", **PAGES)
+    flags.add_argument("--channel-files", **CHANNEL_FILES)
 
 
 def make_parser(description: str | None, solvers: Sequence[str]) -> Parser:
@@ -73,7 +76,9 @@ def resolve_options(trained: Mapping[str, Any], given: Mapping[str, Any], solver
 def checked(name: str, value: Any, solvers: Sequence[str]) -> Any:
     """An option's value, held to the rules of its flag."""
     if name not in OPTIONS:
-        raise UserError(f"{name} is no option of a translation. These are: label, {', '.join(OPTIONS)}.")
+        raise UserError(
+            f"{name} is no option of a translation. These are: label, scene, nodata, any_units, {', '.join(OPTIONS)}."
+        )
     if name == "solver" and value not in solvers:
         raise UserError(f"solver {value!r} is not one of {', '.join(solvers)}.")
     try:

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from stochflow import image_sets, transforms
-from stochflow.cli import UserError, note
-from stochflow.config import nodata_codes
+from stochflow import formats, image_sets, transforms
+from stochflow.cli import Parser, UserError, note
+from stochflow.config import PAGES, nodata_codes, nodata_value
 from stochflow.data import Images
 from stochflow.listing import output_names
 from stochflow.nodata import where_missing
@@ -67,7 +67,7 @@ def on_one_scale(sets: Sets, one_call: bool) -> Sets:
 def partners(generated: Images, others: Images, kind: str) -> Images:
     """The image that goes with each generated one, by name."""
     index = {name: i for i, name in enumerate(output_names(others.names))}
-    wanted = [name.rpartition(".")[0] for name in generated.names]
+    wanted = list(map(formats.stem, generated.names))
     if missing := [name for name in wanted if name not in index]:
         raise UserError(f"{len(missing)} generated images have no {kind} image of the same name, such as {missing[0]}.")
     return others.take([index[name] for name in wanted])
@@ -103,13 +103,15 @@ def note_weak_points(sets: Sets) -> None:
             note(f"Note: the {jpeg} images are JPEG and the {lossless} ones lossless. FID counts that difference too.")
 
 
-def read_sets(folders: dict[str, Path], nodata: str | None = None) -> Sets:
+def read_sets(folders: dict[str, Path], nodata: str | None = None, pages: str | None = None) -> Sets:
     """The folders' images on one scale, under that value of --nodata. Sources and truths follow their outputs."""
     home = folders["target"].parent  # what sample.py wrote there has the targets' units, however far off its values
     one_call = (home / RECORD).exists() and all(folder.parent == home for folder in folders.values())
     nodata = nodata or ("none" if one_call else None)
     sides = {kind: "source" if kind == "source" else "target" for kind in folders}
-    sets = {kind: image_sets.read_folder(path, nodata_codes(nodata, sides[kind])) for kind, path in folders.items()}
+    sets = {
+        kind: image_sets.read_folder(path, nodata_codes(nodata, sides[kind]), pages) for kind, path in folders.items()
+    }
     for kind, images in sets.items():
         if len(images) < 2:
             raise UserError(f"{folders[kind]} has one image, and a distribution needs at least two.")
@@ -119,6 +121,21 @@ def read_sets(folders: dict[str, Path], nodata: str | None = None) -> Sets:
         note("Note: each band is scored with the targets' 0.1 and 99.9 percentiles in it as black and white.")
     note_weak_points(sets)
     return scaled
+
+
+def make_parser(description: str | None) -> Parser:
+    """The flags of metrics.py."""
+    flags = Parser(description)
+    flags.add_argument("dir", type=Path, nargs="?", metavar="DIR", help="holds generated/, target/ and source/")
+    flags.add_argument("--generated", type=Path, help="a folder of outputs")
+    flags.add_argument("--target", type=Path, help="a folder of real target images")
+    flags.add_argument("--source", type=Path, help="the inputs, under the same names as the outputs")
+    flags.add_argument("--truth", type=Path, help="the right answers, under those names too")
+    flags.add_argument("--inception", choices=["standard", "torchvision"], default="standard", help="default: standard")
+    flags.add_argument("--nodata", type=nodata_value, metavar="VALUE", help="a value that marks no-data, or `none`")
+    flags.add_argument("--pages", **PAGES)
+    flags.add_argument("--json", action="store_true", help="print one JSON object")
+    return flags
 
 
 def folders_of(output: Path | None, given: dict[str, Path]) -> dict[str, Path]:

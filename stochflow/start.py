@@ -12,6 +12,7 @@ from stochflow import (
     autoencoders,
     checkpoints,
     held_out,
+    initial_weights,
     migrations,
     monitor,
     polarity,
@@ -29,6 +30,9 @@ from stochflow.runs import Run
 from stochflow.storage import digest
 from stochflow.tasks.folder import missing_parts
 
+MOST_BANDS = 300  # the UNet's first and last layers grow with them
+BATCH_VALUES = 2**24  # the default batch shrinks until it has no more
+
 
 class Setup(NamedTuple):
     """A run's options and what it learns from."""
@@ -45,6 +49,8 @@ def open_run(config: Config, method: str = "flow", signed: bool = False) -> Iter
 
     Images are standardised, unless the method or its autoencoder wants them `signed`: black at -1 and white at 1.
     """
+    if not (config.out and processes.on_first(Path(config.out, checkpoints.FILE).exists)):
+        config = processes.on_first(initial_weights.with_autoencoder, config)
     setup = find_run(config, method)
     config, dataset, vae_choice = setup.config, setup.dataset, setup.vae_choice
     processes.check_batch(config.batch, config.accumulate)
@@ -57,7 +63,10 @@ def open_run(config: Config, method: str = "flow", signed: bool = False) -> Iter
     with ExitStack() as held:
         folder, checkpoint = processes.on_first(held.enter_context, open_run_folder(setup, method))
         signed = signed or bool(vae_choice and vae_choice.published)
-        yield Run(folder, config, method, dataset, checkpoint, vae_choice, signed)
+        run = Run(folder, config, method, dataset, checkpoint, vae_choice, signed)
+        if config.init and not checkpoint["step"]:
+            run = replace(run, initial=processes.on_first(initial_weights.load, config.init, run.channels))
+        yield run
 
 
 def find_run(config: Config, method: str) -> Setup:
@@ -89,7 +98,9 @@ def resumed(config: Config, folder: Path, method: str) -> Config:
     typed = config.typed | {"out", "typed"} | ({"epochs"} if "steps" in config.typed else set())
     typed |= {"two_stage"} if config.two_stage and not stored["two_stage"] else set()  # the bare flag, on a run without
     stored |= {"vae": str(folder / runs.AUTOENCODER)} if stored["vae"] == "file" else {}
-    return stored_config(folder, stored | {name: getattr(config, name) for name in typed})
+    return stored_config(
+        folder, stored | {name: getattr(config, name) for name in typed} | {"typed": config.typed | {"batch"}}
+    )
 
 
 def stored_config(run: Path, options: Mapping[str, Any]) -> Config:
@@ -120,9 +131,16 @@ def resolve_config(config: Config, train: Split) -> Config:
     if config.data not in tasks.TASKS:
         if config.invert is None and config.coupling != "paired":  # true pairs teach the inversion themselves
             polarity.refuse_opposite(train)
-        config = replace(config, carved=tuple(sorted({*config.carved, *missing_parts(Path(config.data))})))
-    steps = config.epochs * config.steps_per_epoch(len(targets)) if config.epochs else config.steps
-    return replace(config, size=targets.shape[-1], steps=steps, invert=bool(config.invert))
+        config = replace(config, carved=tuple(sorted({*config.carved, *missing_parts(config)})))
+    channels = max(images.shape[0] for images in train.values())
+    if "batch" not in config.typed:  # a new run, on its defaults
+        if channels > MOST_BANDS:
+            raise UserError(f"{channels} bands is past the limit of {MOST_BANDS} for training. Pick some with --bands.")
+        if config.data not in tasks.TASKS:
+            fitting = max(1, BATCH_VALUES // (channels * targets.shape[-1] ** 2))
+            config = replace(config, batch=min(config.batch, 2 ** (fitting.bit_length() - 1)))
+    steps = config.epochs * config.steps_per_epoch(len(targets.patches or targets)) if config.epochs else config.steps
+    return replace(config, steps=steps, invert=bool(config.invert))
 
 
 def stored_options(config: Config, method: str) -> Options:
@@ -130,7 +148,7 @@ def stored_options(config: Config, method: str) -> Options:
     options = asdict(config) | {"method": method} | ({} if config.vae in autoencoders.NAMES else {"vae": "file"})
     del options["typed"]
     options["invert"] = bool(config.invert)
-    options |= {"root": config.root and str(Path(config.root).resolve())}
+    options |= {name: options[name] and str(Path(options[name]).resolve()) for name in ("root", "init")}
     return options | ({} if config.data in tasks.TASKS else {"data": str(Path(config.data).resolve())})
 
 

@@ -75,6 +75,14 @@ def digest(*parts: object) -> str:
     return sha.hexdigest()[:16]
 
 
+def digest_in_pieces(shape: tuple[int, ...], pieces: Iterable[torch.Tensor]) -> str:
+    """The `digest` of a float32 tensor of that shape, from its values in order."""
+    sha = hashlib.sha256(f"{shape}float32".encode())
+    for piece in pieces:
+        sha.update(piece.contiguous().numpy().data)
+    return sha.hexdigest()[:16]
+
+
 def seed_from(*parts: object) -> int:
     """A seed that depends on its parts alone, such as (seed, step): no random state then needs saving."""
     return int(digest(*parts), 16) >> 1

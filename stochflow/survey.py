@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import groupby, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,13 +16,13 @@ import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
-from stochflow import data, nodata, storage, transforms
+from stochflow import data, formats, nodata, storage, transforms
 from stochflow.cli import UserError
 from stochflow.data import Recipe
-from stochflow.listing import find_images
 from stochflow.transforms import Loaded, centre_square, depth, is_gray
 
 MOST_NAMED = 200  # bad files in one message
+LARGE = 2**24  # images of more values are read one at a time
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +31,12 @@ class Entry:
 
     name: str
     files: tuple[Path, ...]  # what it is made from
-    read: Callable[[], Loaded]
+    read: Callable[..., Loaded]  # gives a new tensor each time
     label: str = ""
     group: str = ""
     mask: Callable[[], Tensor] | None = None  # (1, H, W) class numbers with NaN to ignore, or (K,) flags for K labels
+    header: formats.Header | None = None  # if there is one, `read` takes the bands to pick
+    stack: str = ""  # the name of the stack that it is a slice of
 
 
 Listing = dict[str, dict[str, list[Entry]]]  # split -> side -> entries
@@ -41,14 +44,6 @@ Listing = dict[str, dict[str, list[Entry]]]  # split -> side -> entries
 
 def file_entry(name: str, path: Path, label: str = "", group: str = "") -> Entry:
     return Entry(name, (path,), partial(transforms.load, path), label, group)
-
-
-def entries_at(path: Path) -> list[Entry]:
-    """An entry for that file, or for each image in that folder."""
-    if not path.exists():
-        raise UserError(f"{path} does not exist.")
-    files = find_images(path) if path.is_dir() else {path.name: path}
-    return [file_entry(name, file) for name, file in files.items()]
 
 
 class Facts(NamedTuple):
@@ -59,23 +54,27 @@ class Facts(NamedTuple):
     width: int
     dtype: str
     gray: bool
-    empty: bool  # its central square has nothing but no-data
+    empty: bool  # it has nothing but no-data
+    empty_centre: bool  # its central square has
     digest: str
     extremes: list[list[float]]  # see nodata.extremes; none for 8-bit images, in which any value is a measurement
 
 
 def read_entry(entry: Entry, recipe: Recipe) -> Loaded:
     """An entry's image at its own size, with the recipe's no-data, bands and range."""
-    image, dtype = entry.read()
-    if recipe.blank is not None:
-        image = transforms.without_blank(image, recipe.blank)
-    if recipe.bands:
-        image = image[transforms.require_bands(recipe.bands, len(image), entry.files[0])]
-    if recipe.nodata:
-        image = nodata.mark(image, recipe.nodata, dtype.kind == "f")
+    if entry.header and recipe.blank is None:
+        image, dtype = entry.read(recipe.bands)  # the others then cost no memory
+    else:
+        image, dtype = entry.read()
+        if recipe.blank is not None:
+            image = transforms.without_blank(image, recipe.blank)
+        if recipe.bands:
+            image = image[transforms.require_bands(recipe.bands, len(image), entry.files[0])]
+    for strip in transforms.strips(image) if recipe.nodata else ():
+        nodata.mark(strip, recipe.nodata or (), dtype.kind == "f")
     if recipe.span:
-        image = image.clamp(*recipe.span)
-    return (image / recipe.softening).asinh() if recipe.softening else image, dtype
+        image.clamp_(*recipe.span)
+    return image.div_(recipe.softening).asinh_() if recipe.softening else image, dtype
 
 
 def examine(job: tuple[Entry, Recipe]) -> Facts | str:
@@ -88,10 +87,14 @@ def examine(job: tuple[Entry, Recipe]) -> Facts | str:
 
 def facts_of(image: Tensor, dtype: np.dtype) -> Facts:
     gray = is_gray(image)  # then it is the same picture whether saved with one channel or three
-    content = storage.digest((image[:1] if gray else image).nan_to_num(math.inf))
-    (channels, height, width), empty = image.shape, bool(centre_square(image).isnan().all())
-    extremes = [] if dtype == "uint8" else nodata.extremes(image[:1] if gray else image)
-    return Facts(channels, height, width, dtype.name, gray, empty, content, extremes)
+    channels, height, width = image.shape
+    own = image[:1] if gray else image
+    rows = (strip.nan_to_num(math.inf) for band in own for strip in transforms.strips(band))
+    content = storage.digest_in_pieces(tuple(own.shape), rows)
+    empty = all(strip.isnan().all() for strip in transforms.strips(image))
+    empty_centre = all(strip.isnan().all() for strip in transforms.strips(centre_square(image)))
+    extremes = [] if dtype == "uint8" else nodata.extremes(transforms.strips(own))
+    return Facts(channels, height, width, dtype.name, gray, empty, empty_centre, content, extremes)
 
 
 def refuse(problems: Sequence[str]) -> None:
@@ -99,6 +102,8 @@ def refuse(problems: Sequence[str]) -> None:
     problems = list(dict.fromkeys(problems))
     if len(problems) == 1:
         raise UserError(problems[0])
+    if len(problems) > 3 and len({problem.partition(": ")[2] for problem in problems}) == 1:
+        raise UserError(f"{problems[0]}. So it is with {len(problems) - 1} other files.")
     if problems:
         heading = f"cannot use {len(problems)} of the files. Mend or remove:"
         raise UserError("\n  ".join([heading, *problems[:MOST_NAMED], *["..."] * (len(problems) > MOST_NAMED)]))
@@ -110,24 +115,37 @@ def stamp(path: Path) -> str:
     return f"{path} {status and (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)}"
 
 
+def with_sidecars(entry: Entry) -> list[Path]:
+    return [*entry.files, *(sidecar for path in entry.files if entry.header for sidecar in formats.sidecars(path))]
+
+
+def is_large(entry: Entry) -> bool:
+    return entry.header is not None and entry.header.height * entry.header.width * entry.header.bands > LARGE
+
+
 def examine_all(jobs: Sequence[tuple[Entry, Recipe]]) -> list[Facts]:
     """The facts of every entry. All are read before any complaint, so that one message names all the bad ones."""
     results = []
     with tqdm(desc="reading", total=len(jobs), unit="image", delay=2, mininterval=1, leave=False) as bar:
-        for i in range(0, len(jobs), 256):
-            results += data.in_parallel(examine, jobs[i : i + 256])
-            bar.update(len(results) - i)
+        for large, alike in groupby(jobs, lambda job: is_large(job[0])):
+            while batch := list(islice(alike, 1 if large else 256)):
+                results += data.in_parallel(examine, batch)
+                bar.update(len(batch))
     refuse([result for result in results if isinstance(result, str)])
     return results
 
 
 def examine_cached(jobs: Sequence[tuple[Entry, Recipe]]) -> list[Facts]:
     """The facts of every entry, from the cache until a file changes."""
-    stamps = [" ".join([entry.name, *map(stamp, entry.files)]) for entry, _ in jobs]
+    stamps = [" ".join([entry.name, *map(stamp, with_sidecars(entry))]) for entry, _ in jobs]
     recipes = [asdict(recipe) for recipe in dict.fromkeys(recipe for _, recipe in jobs)]
-    probes = [examine(job) for job in jobs[:: len(jobs) // 4 + 1]]  # so that a change to a reader's code counts too
+    probes = [
+        examine(job) for job in jobs[:: len(jobs) // 4 + 1] if not is_large(job[0])
+    ]  # so that a reader's code counts
     rows = storage.cached(
-        "surveys", storage.digest(stamps, recipes, probes), lambda: list(map(tuple, examine_all(jobs)))
+        "surveys",
+        storage.digest(stamps, recipes, probes, [entry.header for entry, _ in jobs]),
+        lambda: list(map(tuple, examine_all(jobs))),
     )
     return [Facts(*row) for row in rows]
 

@@ -12,21 +12,33 @@ from stochflow.cli import UserError
 from stochflow.formats import decode
 
 MOST_PANELS = 5
+STRIP = 2**22  # values of a large image that are worked on at once
 
 Loaded = tuple[Tensor, np.dtype]  # an image as float32, and its file's number type
 
 
-def load(path: Path, bands: Sequence[int] | None = None) -> Loaded:
-    """Read a file, or only those of its bands."""
-    image = decode(path)
-    return to_tensor(image[..., require_bands(bands, image.shape[2], path)] if bands else image)
+def load(path: Path, bands: Sequence[int] | None = None, pages: str | None = None, index: int | None = None) -> Loaded:
+    """Read a file, or only those of its bands, or only one slice of a stack."""
+    image = decode(path, pages, index, bands)
+    if image.ndim == 4:
+        raise UserError(f"{path}: it is a stack of {len(image)} images, where one is expected")
+    return to_tensor(image)
+
+
+def strips(image: Tensor) -> tuple[Tensor, ...]:
+    """An image as views of a few rows each, so that no step needs a copy of it all."""
+    return image.split(max(1, STRIP // image[..., 0, :].numel()), dim=-2)
 
 
 def to_tensor(image: np.ma.MaskedArray) -> Loaded:
     """An array (H, W, C) with its no-data masked, as an image."""
     with np.errstate(over="ignore"):  # float64's largest value marks no-data, and becomes NaN below
-        pixels = torch.from_numpy(np.ma.filled(image.astype(np.float32), np.nan)).permute(2, 0, 1)
-    return pixels.masked_fill_(pixels.isinf(), torch.nan), image.dtype
+        array = np.ma.getdata(image).astype(np.float32)
+    np.copyto(array, np.nan, where=np.ma.getmask(image))
+    pixels = torch.from_numpy(array).permute(2, 0, 1)
+    for strip in strips(pixels) if image.dtype.kind == "f" else ():
+        strip.nan_to_num_(torch.nan, torch.nan, torch.nan)
+    return pixels, image.dtype
 
 
 def require_bands(bands: Sequence[int], available: int, path: Path) -> list[int]:
@@ -50,11 +62,16 @@ def resized_shape(shape: Sequence[int], size: int) -> tuple[int, ...]:
     return tuple(round(side * size / min(shape)) for side in shape)
 
 
-def resize(image: Tensor, size: int | tuple[int, ...]) -> Tensor:
-    """Bring the shorter side to `size`, or both to a given shape, averaging over valid pixels only."""
+def resize(image: Tensor, size: int | tuple[int, ...], least_valid: float = 0.5) -> Tensor:
+    """Bring the shorter side to `size`, or both to a given shape, averaging over valid pixels only.
+
+    A new pixel is no-data if less than `least_valid` of what it covers has data.
+    """
     shape = resized_shape(image.shape[1:], size) if isinstance(size, int) else size
     if shape == image.shape[1:]:
         return image.contiguous().clone()  # a view would keep the whole uncropped image in memory
+    if len(image) > 1 and image.numel() > STRIP:
+        return torch.cat([resize(band, shape, least_valid) for band in image.split(1)])
 
     def average(x: Tensor) -> Tensor:
         return F.interpolate(x[None], shape, mode="bilinear", antialias=True)[0]
@@ -63,7 +80,17 @@ def resize(image: Tensor, size: int | tuple[int, ...]) -> Tensor:
     if not missing.any():
         return average(image)
     valid = average((~missing).float())
-    return (average(image.nan_to_num()) / valid).where(valid >= 0.5, torch.nan)
+    return (average(image.nan_to_num()) / valid).where(valid >= least_valid, torch.nan)
+
+
+def square_of_mask(mask: Tensor, size: Sequence[int], top: int, left: int, side: int) -> Tensor:
+    """What a mask (1, h, w) shows under a square of its image, which has that size. Outside the image, it is NaN."""
+    rows, columns = (
+        ((start + 0.5 + torch.arange(side, dtype=torch.float64)) * own / length).long()
+        for start, own, length in zip((top, left), mask.shape[1:], size, strict=True)
+    )
+    inside = mask[:, rows[rows < mask.shape[1], None], columns[columns < mask.shape[2]]]
+    return F.pad(inside, (0, side - inside.shape[2], 0, side - inside.shape[1]), value=torch.nan)
 
 
 def rounded(pixels: Tensor, dtype: str) -> Tensor:
@@ -74,7 +101,7 @@ def rounded(pixels: Tensor, dtype: str) -> Tensor:
 
 
 def is_gray(image: Tensor) -> bool:
-    return len(image) in (1, 3) and torch.equal(image[:-1].nan_to_num(), image[1:].nan_to_num())
+    return len(image) in (1, 3) and all(x[:-1].nan_to_num().equal(x[1:].nan_to_num()) for x in strips(image))
 
 
 def depth(dtype: np.dtype | str) -> str:
@@ -84,7 +111,7 @@ def depth(dtype: np.dtype | str) -> str:
 
 def repeat_channels(x: Tensor, channels: int) -> Tensor:
     """(B, C, H, W) with exactly that many channels: the first ones, or all of them over and over."""
-    return x[:, torch.arange(channels, device=x.device) % x.shape[1]]
+    return x if x.shape[1] == channels else x[:, torch.arange(channels, device=x.device) % x.shape[1]]
 
 
 def rgb_panels(x: Tensor) -> Tensor:
@@ -102,6 +129,14 @@ def to_array(image: Tensor, dtype: str) -> np.ndarray:
     array = image.permute(1, 2, 0).numpy()
     if np.dtype(dtype).kind == "f":
         return rounded(image, dtype).permute(1, 2, 0).numpy().astype(dtype)
-    limits = np.iinfo(dtype)
-    whole = np.nan_to_num(array.astype(np.float64)).round().clip(limits.min, limits.max).astype(dtype)
-    return np.ma.array(whole, mask=np.isnan(array))
+    limits = np.iinfo(dtype)  # float32 cannot hold those of 32 bits
+    whole = np.nan_to_num(array.astype(np.promote_types(dtype, np.float32))).round().clip(limits.min, limits.max)
+    return np.ma.array(whole.astype(dtype), mask=np.isnan(array))
+
+
+def with_no_data(array: np.ndarray, missing: np.ndarray) -> np.ndarray:
+    """An array (..., C) as `to_array` gives it, with no data wherever `missing` (..., 1) says. Nothing is copied."""
+    if array.dtype.kind != "f":
+        return np.ma.array(array, mask=np.broadcast_to(missing, array.shape) if missing.any() else np.ma.nomask)
+    np.copyto(array, np.nan, where=missing)
+    return array

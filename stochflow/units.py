@@ -6,8 +6,37 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from stochflow import survey
+from stochflow import formats, survey
+from stochflow.cli import UserError
 from stochflow.data import Domain
+
+ALIKE = 1.1  # sizes that differ by less than this factor are the same
+
+
+def spelled(metres: float) -> str:
+    unit, size = next(
+        pair
+        for pair in [("m", 1), ("mm", 1e-3), ("µm", 1e-6), ("nm", 1e-9)]
+        if metres >= pair[1] / 10 or pair[0] == "nm"
+    )
+    return f"{metres / size:.3g} {unit}"
+
+
+def require_same_pixels(name: object, header: formats.Header, domain: Domain, resized: bool) -> None:
+    """Refuse a file whose pixels are known to be of another size than the run's files had.
+
+    If it is to be `resized`, it is enough that the whole image covers as much as theirs did.
+    """
+    if not (header.pixel_size and domain.recipe.pixel_sizes):
+        return
+    own, (least, greatest) = header.pixel_size[0], domain.recipe.pixel_sizes
+    sizes = [own, own * min(header.height, header.width) / (domain.recipe.file_side or 1)][: 1 + resized]
+    if not any(least / ALIKE < size < greatest * ALIKE for size in sizes):
+        theirs = " to ".join(dict.fromkeys(map(spelled, (least, greatest))))
+        raise UserError(
+            f"{name} has pixels of {spelled(own)}, and the run was trained on {theirs}. "
+            "Resample it, or add --any-units if the file is wrong."
+        )
 
 
 def require_same(images: Iterable[tuple[object, Tensor]], domain: Domain) -> None:

@@ -14,7 +14,7 @@ from stochflow import (
     train,
     vae,
 )
-from stochflow.latents import Latents
+from stochflow.latents import Latents, lookup
 from stochflow.pretrained import fine_tuning, lpips, weights
 
 ROOT = Path(__file__).parent.parent
@@ -93,7 +93,7 @@ def numbered(count, labels=None, groups=None):
     """Latents that hold their own index."""
     none = torch.zeros(count, dtype=torch.long)
     x = torch.arange(count).float().reshape(1, -1, 1, 1, 1)
-    return Latents(x, none if labels is None else labels, none if groups is None else groups)
+    return Latents(lookup(x), (1, 1, 1), none if labels is None else labels, none if groups is None else groups)
 
 
 def scores(capsys, *arguments):

@@ -3,6 +3,7 @@ import os
 import shutil
 import sys
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -107,7 +108,12 @@ def test_the_grouped_coupling_reads_its_groups_from_the_subfolders(tmp_path):
     checkpoint = checkpoints.load(run)
     config, flow = start.stored_config(run, checkpoint["options"]), sample.load(run)
     drawn = list(
-        train.epoch_batches(*latents.encode_split(flow.codec, tasks.load(config)["train"], flow.classes), config, 4, 0)
+        islice(
+            train.training_batches(
+                *latents.encode_split(flow.codec, tasks.load(config)["train"], flow.classes), config
+            ),
+            12,
+        )
     )
     x0, x1, *_ = (torch.cat(parts) for parts in zip(*drawn, strict=True))
     assert torch.equal(x0.mean((1, 2, 3)) > 0, x1.mean((1, 2, 3)) < 0)

@@ -30,12 +30,12 @@ def test_clutter_is_ignored_and_every_image_is_listed_once(capsys):
 
 
 def test_other_kinds_of_file_are_counted_and_linked_folders_are_followed_once(folder, capsys):
-    (folder / "testA/scan.dcm").touch()
+    (folder / "testA/scan.czi").touch()
     (folder / "testA/more").symlink_to(folder / "testB")
     (folder / "testA/loop").symlink_to(folder / "testA")
     (folder / "testA/same").symlink_to(folder / "testB")
     assert len(listing.find_images(folder / "testA")) == 8
-    assert "1 .dcm" in capsys.readouterr().err
+    assert "1 .czi" in capsys.readouterr().err
 
 
 def test_no_two_inputs_share_an_output():
@@ -68,7 +68,8 @@ def test_mixed_sizes_shapes_and_gray_files(folder):
     wide = np.zeros((16, 48), np.uint8)
     wide[:, 16:32] = 200
     save_png(folder / "testA/wide.png", wide)
-    images = load(folder)["test"]["source"]
+    assert len(load(folder)["test"]["source"]) == 4 + 2 * 6  # unless it is resized, all of it counts
+    images = load(folder, size=8)["test"]["source"]
     assert images.pixels().shape == (5, 3, 8, 8)
     assert (images.pixels()[images.names.index("wide.png")] == 200).all()
 
@@ -133,7 +134,7 @@ def test_shrinking_does_not_round_faint_counts_away(folder):
     dataset = load(folder, size=8)
     assert dataset["train"]["source"].pixels().mean() == pytest.approx(0.25, abs=0.02)
     assert dataset["train"]["target"].dtype == "uint8"
-    (again,) = inputs.from_files(folder / "testA", dataset["test"]["source"].domain())
+    again = inputs.from_files(folder / "testA", *(images.domain() for images in dataset["test"].values()), {})
     assert torch.equal(again.pixels(), dataset["test"]["source"].pixels())
 
 
@@ -170,7 +171,7 @@ def test_the_summary_of_a_large_set_is_bounded_and_keeps_its_extremes(monkeypatc
 def test_a_second_load_reads_few_files_until_one_changes(tmp_path, monkeypatch):
     root, reads, read = make_folder(tmp_path / "data", train=200), [], transforms.load
     before = load(root)["test"]["source"].origin()
-    monkeypatch.setattr(transforms, "load", lambda path: reads.append(path) or read(path))
+    monkeypatch.setattr(transforms, "load", lambda path, *x, **y: reads.append(path) or read(path, *x, **y))
     assert load(root)["test"]["source"].origin() == before
     assert len(set(reads)) < 120
     shutil.copy2(root / "testA/1.png", root / "testA/2.png")  # with an old date

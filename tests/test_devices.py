@@ -32,7 +32,7 @@ def test_training_resuming_sampling_and_scoring_mix_no_devices(tmp_path):
         "stochflow.sample run --out out --solver stochastic-heun --steps 2 --guidance 2 --animate",
         f"stochflow.train {tiny} --data pairs --paired --out paired",
         "stochflow.floweo.adapt paired --model-steps 2",
-        "stochflow.floweo.scene paired pairs/testA/x0.png --out scene.tif",
+        "stochflow.sample paired --input pairs/testA --scene --out scene",
         *(f"stochflow.baselines.{name} --data pairs --out {name} --steps 2" for name in ("cyclegan", "unsb", "bridge")),
         "stochflow.sample paired --out scored",
         "stochflow.metrics scored --inception torchvision --json",

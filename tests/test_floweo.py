@@ -2,21 +2,19 @@ import json
 import math
 import shutil
 
-import miniatures
 import numpy as np
 import pytest
 import seeded
 import tifffile
 import torch
-from conftest import ORACLES, TINY, TRAINED_VAE, fit, make_folder, make_pairs, save_png
+from conftest import ORACLES, TINY, fit, make_pairs, save_png
 from PIL import Image
 from stochflow.experiments import floweo as ablations
-from stochflow.floweo import accuracy, adapt, answers, predictor, scene
+from stochflow.floweo import accuracy, adapt, answers, predictor
 from stochflow.sample import Flow, Sampler
 
-from stochflow import checkpoints, data, latents, read_image, sample, start, tasks, train
+from stochflow import checkpoints, data, read_image, sample, tasks
 from stochflow.cli import UserError
-from stochflow.normalisation import Scale
 from stochflow.tasks import galaxies, pairs, rivers
 
 
@@ -47,7 +45,7 @@ def test_pairs_are_found_by_stem_and_the_lonely_are_named(tmp_path, capsys, monk
     dataset = load(root)
     said = capsys.readouterr().err
     assert "lost.png" in said and "X3.tif" in said
-    assert [len(split["source"]) for split in dataset.values()] == [21, 2, 6]
+    assert [len(split["source"]) for split in dataset.values()] == [4 * 21, 2, 6]  # training takes patches
     assert all(torch.equal(255 - split["source"].pixels(), split["target"].pixels()) for split in dataset.values())
     shutil.copy(root / "trainA/x1.png", root / "trainA/x1.bmp")
     with pytest.raises(UserError, match="share a stem"):
@@ -55,21 +53,6 @@ def test_pairs_are_found_by_stem_and_the_lonely_are_named(tmp_path, capsys, monk
     monkeypatch.setattr(galaxies, "COUNTS", dict.fromkeys(galaxies.COUNTS, 2))
     with pytest.raises(UserError, match="has no pairs"):
         fit("--data", "galaxies", "--coupling", "paired", "--size", 4)
-
-
-@pytest.mark.parametrize("vae", ["none", "linear"])
-def test_both_images_of_a_pair_get_one_crop_and_one_flip(vae, tmp_path):
-    root = make_pairs(tmp_path / "data", side=16)
-    run = fit("--data", root, "--coupling", "paired", "--vae", vae, "--vae-steps", 0, "--crop", 0.5, "--flips")
-    checkpoint = checkpoints.load(run)
-    config, codec = start.stored_config(run, checkpoint["options"]), sample.load(run).codec
-    split = load(root)["train"]
-    sides = latents.encode_split(codec, split, [], flips=True)
-    for x0, x1, *_ in (batch for number in range(3) for batch in train.epoch_batches(*sides, config, 4, number)):
-        assert x0.shape[-1] == (8 if vae == "none" else 2)
-        torch.testing.assert_close(x0, -x1, atol=0.05, rtol=0.02)
-    mirrored = latents.encode(codec, split["source"].first(1).pixels().flip(-1), "source")
-    torch.testing.assert_close(sides[0].take(torch.tensor([0]), turn=4), mirrored, atol=1e-3, rtol=1e-3)
 
 
 def test_a_run_its_output_folder_and_foreign_outputs_are_scored_alike(tmp_path, capsys):
@@ -160,45 +143,6 @@ def test_the_users_own_exported_model_sees_the_targets_units(tmp_path, capsys):
         adapted(capsys, run, "--model", "rgb.pt2", "--steps", 1)
 
 
-def plain_flow(velocity, source_noise=0.0):
-    def model(x, t, _):
-        return velocity(x), None
-
-    scale = Scale(*torch.tensor([0, 1, -99, 99.0]).double().view(4, 1, 1, 1))
-    codec = latents.Codec({"source": scale, "target": scale}, 1, torch.tensor(0.0), torch.tensor(1.0))
-    return Flow(model, codec, None, source_noise)
-
-
-@pytest.mark.parametrize("shape", [(1, 1), (7, 40), (16, 16), (45, 33)])
-def test_tiles_cover_any_scene_and_share_their_noise(shape):
-    x = torch.rand(1, *shape)
-    torch.testing.assert_close(scene.blend(plain_flow(lambda x: 2 * x), Sampler("euler", 1), x, 16), 3 * x)
-    noisy = scene.blend(plain_flow(lambda x: 0 * x, 0.5), Sampler("euler", 1), torch.zeros(1, 90, 90), 16)
-    assert noisy.std() == pytest.approx(0.5, rel=0.03)  # independent noises would average down
-
-
-def test_tiles_that_disagree_leave_no_seam():
-    flow = plain_flow(lambda x: torch.randint(2, (len(x), 1, 1, 1)).to(x).expand_as(x))  # each is all 0 or all 1
-    image = scene.blend(flow, Sampler("euler", 1), torch.zeros(1, 200, 200), 32)
-    assert image.max() - image.min() > 0.9
-    assert max(image.diff(dim=d).abs().max() for d in (1, 2)) <= math.pi / 32
-
-
-def test_a_scene_keeps_its_place_its_size_and_its_no_data(tmp_path):
-    root = make_folder(tmp_path / "data", side=16)
-    run = fit("--data", root, "--coupling", "paired", "--size", 8, *TRAINED_VAE)
-    image = np.random.default_rng(0).integers(1, 100, (3, 51, 70), dtype=np.uint8)
-    image[:, :21, :33] = image[:, 40, 60] = 0
-    miniatures.write_geotiff(tmp_path / "in.tif", image, 590_000.5, 5_750_000, 0.5, nodata="0")
-    scene.main([str(run), "in.tif", "--out", "out.tif", "--steps", "2"])
-    result = read_image("out.tif")
-    assert np.array_equal(np.isnan(result), image.transpose(1, 2, 0) == 0)
-    assert np.nanmin(result) >= 140 and tifffile.imread("out.tif").dtype == np.uint8
-    assert scene.geo_tags(tmp_path / "out.tif") == scene.geo_tags(tmp_path / "in.tif") != []
-    with pytest.raises(UserError, match="does not exist yet"):
-        scene.main([str(run), "in.tif", "--out", "in.tif"])
-
-
 @pytest.mark.slow
 def test_the_ablations_make_all_three_tables(tmp_path, narrow_published, quick_features, capsys):
     ablations.main([*TINY, "--data", str(make_pairs(tmp_path / "data", side=16)), "--out", "out"])
@@ -227,7 +171,7 @@ def test_an_unpaired_run_is_scored_on_the_same_unseen_scenes_or_refused(tmp_path
     with pytest.raises(UserError, match="has changed"):
         adapt.prepare(run, checkpoints.load(run)["options"], "test")
 
-    run = fit("--data", make_pairs(tmp_path / "given"), "--vae", "none", "--steps", 1)
+    run = fit("--data", make_pairs(tmp_path / "given"), "--size", 8, "--vae", "none", "--steps", 1)
     (tmp_path / "given/testB/X0.tif").unlink()
     test = adapt.prepare(fit("--data", "given", "--out", run), checkpoints.load(run)["options"], "test")
     assert len(test.source) == 5 and torch.equal(255 - test.source.pixels(), test.target.pixels())

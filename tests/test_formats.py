@@ -92,7 +92,7 @@ def test_any_tiff_or_npy_comes_back_exactly(tmp_path):
         for name in ["a.tif", "b.tif", "c.npy", "d.png" if formats.viewable(image) else "d.tif"]:
             pages = "bands" if name == "b.tif" else None
             assert_same(read_image(name, pages), image)
-            assert formats.header(tmp_path / name, pages) == (None, *image.shape, None)
+            assert formats.header(tmp_path / name, pages)[:5] == (None, *image.shape, None)
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif"])

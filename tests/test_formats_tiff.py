@@ -15,6 +15,8 @@ from rasterio.rpc import RPC
 from rasterio.transform import RPCTransformer
 
 from stochflow import UserError, read_image
+from stochflow.data import Recipe
+from stochflow.entries import entries_of
 from stochflow.formats import decode, header, headers, read_palette, sidecars, tiff_output, write_image
 
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning", "ignore:Use `@` matmul")
@@ -65,7 +67,7 @@ def test_a_tagged_stack_is_read_by_slice_and_written_with_its_axes(kind, axes, c
     tifffile.imwrite("a.tif", stored, metadata={"axes": axes}, compression=compression, **options)
     order = [i for letters in ("TZ", "Y", "X", "CS") for i, a in enumerate(axes) if a in letters]
     stack = stored.transpose(order).reshape(-1, 9, 7, 4 if "C" in axes else 3 if "S" in axes else 1)
-    assert header(Path("a.tif"), "bands") == (*stack.shape, None)
+    assert header(Path("a.tif"), "bands")[:5] == (*stack.shape, None)
     assert_same(read_image("a.tif"), stack)
     assert_same(decode(Path("a.tif"), index=1).data, stack[1])
     with tifffile.TiffFile(write_image(HERE, "b", stack, Path("a.tif"))) as file:
@@ -100,7 +102,7 @@ def test_npy_stacks():
         assert_same(read_image("a.npy"), stack)
     np.save("a.npy", stack[..., 0])
     assert_same(read_image("a.npy", "slices"), stack[..., :1])
-    assert header(Path("a.npy")) == (None, 20, 24, 3, None)
+    assert header(Path("a.npy"))[:5] == (None, 20, 24, 3, None)
     with pytest.raises(UserError, match="no slice 3"):
         decode(Path("a.npy"), "slices", 3)
 
@@ -160,6 +162,7 @@ def test_an_incomplete_microscope_file_is_refused(caplog):
         xml = f'<?xml version="1.0"?><OME UUID="urn:uuid:{c}"><Image><Pixels {sizes}>{links}</Pixels></Image></OME>'
         tifffile.imwrite(f"{c}.tif", planes[c], description=xml, metadata=None)
     assert_same(read_image("0.tif"), planes.transpose(1, 2, 0))
+    assert [entry.name for entry in entries_of({n: Path(n) for n in ("0.tif", "1.tif")}, Recipe())] == ["0.tif"]
     Path("1.tif").unlink()
     with pytest.raises(UserError, match=r"companion file 1\.tif is missing"):
         read_image("0.tif")
@@ -317,7 +320,7 @@ def test_a_file_that_is_stored_turned_keeps_each_pixel_in_its_place(orientation)
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
 def test_a_raster_may_have_a_name_that_is_not_utf8():
     path = save_raster("a.tif", noise(6, 8, 1), **UTM).rename(os.fsdecode(b"caf\xe9.tif"))
-    assert header(write_image(HERE, os.fsdecode(b"th\xe9"), read_image(path), path)) == (None, 6, 8, 1, (20, 10))
+    assert header(write_image(HERE, os.fsdecode(b"th\xe9"), read_image(path), path))[:5] == (None, 6, 8, 1, (20, 10))
 
 
 def test_a_plain_jpeg2000_is_read_with_its_alpha_and_comes_out_as_png():

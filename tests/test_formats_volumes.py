@@ -57,7 +57,7 @@ def test_fits_is_read_from_any_extension(dtype):
     )
     fits.CompImageHDU(data, compression_type="GZIP_1", quantize_level=0).writeto("c.fits.fz")
     for name in ("a.FIT", "b.fits.gz", "c.fits.fz"):
-        assert header(Path(name)) == (None, 9, 7, 1, None)
+        assert header(Path(name))[:5] == (None, 9, 7, 1, None)
         assert_same(read_image(name), data[::-1, :, None])
         assert_same(fits.getdata(write_image(HERE, "d", read_image(name), Path(name))).astype(dtype), data)
 
@@ -123,7 +123,7 @@ def test_nifti_keeps_its_space(kind, name):
     volume.header["pixdim"][4] = 2.5
     volume.to_filename(name)
     data, stack = nibabel.load(name).get_fdata(), read_image(name)
-    assert header(Path(name)) == (6, 8, 6, 1, pytest.approx((2e-3, 1.5e-3)))
+    assert header(Path(name))[:5] == (6, 8, 6, 1, pytest.approx((2e-3, 1.5e-3)))
     np.testing.assert_allclose(stack[4, :, :, 0], data[:, :, 1, 1].T[::-1], rtol=1e-6)
     same = nibabel.load(write_image(HERE, "b", stack, Path(name)))
     np.testing.assert_allclose(same.get_fdata(), data, rtol=1e-6)
@@ -138,7 +138,7 @@ def test_nifti_keeps_its_space(kind, name):
 def test_nifti_in_colour_or_without_a_unit():
     rgb = noise(6, 8, 1, 3, dtype="uint8")
     nibabel.Nifti1Image(rgb.view([(c, "u1") for c in "RGB"])[..., 0], AFFINE).to_filename("a.nii")
-    assert header(Path("a.nii")) == (None, 8, 6, 3, None)
+    assert header(Path("a.nii"))[:5] == (None, 8, 6, 3, None)
     assert_same(read_image("a.nii"), rgb[:, :, 0].swapaxes(0, 1)[::-1])
 
 
@@ -176,10 +176,10 @@ def test_dicom_frames_have_their_own_scale_and_come_out_without_the_patient(synt
     path = save_dicom(
         "a.dcm", frames, syntax=syntax, PerFrameFunctionalGroupsSequence=own, SharedFunctionalGroupsSequence=shared
     )
-    assert header(path) == (3, 8, 6, 1, (0.5e-3, 0.25e-3))
+    assert header(path)[:5] == (3, 8, 6, 1, (0.5e-3, 0.25e-3))
     assert_same(read_image(path)[..., 0], np.float32(frames * [[[1]], [[2]], [[3]]]))
     written = write_image(HERE, "b", noise(3, 4, 6, 1, dtype="uint8"), path)
-    assert (written.name, header(written)) == ("b.tif", (3, 4, 6, 1, (1e-3, 0.25e-3)))
+    assert (written.name, header(written)[:5]) == ("b.tif", (3, 4, 6, 1, (1e-3, 0.25e-3)))
     assert b"Doe" not in written.read_bytes()
 
 

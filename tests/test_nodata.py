@@ -6,7 +6,6 @@ import tifffile
 import torch
 from conftest import fit, make_floats, scores
 from stochflow.baselines import pix2pix
-from stochflow.floweo import scene
 
 import stochflow
 from stochflow import UserError, checkpoints, metrics, read_image, sample, tasks
@@ -53,10 +52,9 @@ def test_outputs_carry_the_inputs_mask_through_every_interface(tmp_path):
     run, x = fit("--data", root, "--paired"), read_image(root / "testA/0.npy")
     sample.main([str(run), "--out", "split"])
     sample.main([str(run), "--out", "input", "--input", str(root / "testA"), "--animate"])
-    scene.main([str(run), str(root / "testA/0.npy"), "--out", "scene.tif"])
     pix2pix.main(["--data", str(root), "--out", "gan", "--steps", "2"])
     files = [read_image(f"{folder}/generated/0.tif") for folder in ("split", "input", "gan")]
-    for output in [*files, read_image("scene.tif"), stochflow.load(run)(x)]:
+    for output in [*files, stochflow.load(run)(x)]:
         assert np.array_equal(np.isnan(output), np.isnan(x))
 
 
@@ -104,14 +102,13 @@ def test_an_untagged_code_in_new_images_is_named_too(tmp_path, quick_features, c
     tifffile.imwrite("x.tif", x[..., 0])
     for command in (
         lambda *flags: sample.main([str(run), "--out", "out", "--input", "x.tif", *flags]),
-        lambda *flags: scene.main([str(run), "x.tif", "--out", "scene.tif", *flags]),
         lambda *flags: scores(capsys, "--generated", root / "testA", "--target", root / "testB", *flags),
     ):
         with pytest.raises(UserError, match="--nodata -9999"):
             command()
         command("--nodata", "-9999")
-    outputs = read_image("out/generated/x.tif"), read_image("scene.tif"), stochflow.load(run)(x, nodata=-9999)
-    assert [np.argwhere(np.isnan(output)).tolist() for output in outputs] == [[[3, 3, 0]]] * 3
+    outputs = read_image("out/generated/x.tif"), stochflow.load(run)(x, nodata=-9999)
+    assert [np.argwhere(np.isnan(output)).tolist() for output in outputs] == [[[3, 3, 0]]] * 2
 
 
 @pytest.mark.parametrize(

@@ -219,7 +219,7 @@ def test_a_task_is_not_confused_with_a_folder_of_its_name(tmp_path):
     make_folder(tmp_path / "galaxies")
     with pytest.raises(UserError, match=r"\./galaxies"):
         fit("--data", "galaxies")
-    assert checkpoints.load(fit("--data", "./galaxies"))["options"]["size"] == 8
+    assert checkpoints.load(fit("--data", "./galaxies"))["domains"]["source"]["shape"] == (3, 8, 8)
 
 
 @pytest.mark.parametrize("closed", [None, "data", "data/trainB/3.png"])

@@ -44,7 +44,7 @@ def test_every_input_is_translated_whole_into_a_file_of_its_own(run, tmp_path):
     before = contents(inputs)
     translate(run, "--input", inputs)
     assert set(contents(tmp_path / "out/generated")) == {"scan.png.png", "scan.jpg.png", "day2/scan.png", "$wide$.png"}
-    assert read_image("out/generated/$wide$.png").shape == (8, 21, 3)
+    assert read_image("out/generated/$wide$.png").shape == (16, 42, 3)
     assert contents(inputs) == before
 
 
@@ -66,7 +66,7 @@ def test_an_earlier_calls_files_are_kept_but_never_mixed_in(run, tmp_path):
     assert contents(tmp_path / "out/earlier/1/generated") == first
 
 
-def test_inputs_of_another_kind_are_refused(run):
+def test_inputs_of_another_kind_are_refused(run, folder):
     with pytest.raises(UserError, match="uint16 but the run's source is uint8"):
         translate(run, "--input", CASES / "scientific/rgb16.png")
     np.save("five.npy", np.zeros((8, 8, 5), np.uint8))
@@ -74,7 +74,7 @@ def test_inputs_of_another_kind_are_refused(run):
         translate(run, "--input", "five.npy")
     np.save("strip.npy", np.zeros((2, 100), np.uint8))
     with pytest.raises(UserError, match="32 times"):
-        translate(run, "--input", "strip.npy")
+        translate(fit("--data", folder, "--size", 8), "--input", "strip.npy")
 
 
 @pytest.mark.parametrize("vae", ["linear", "train", "none"])
@@ -88,7 +88,7 @@ def test_outputs_have_the_targets_units_depth_and_channels(source, target, vae, 
             if dtype == "float32":
                 image[0, 0, 0] = np.nan
             tifffile.imwrite(f"data/train{side}/{i}.tif", image, photometric="minisblack")
-    translate(fit("--data", "data", *TRAINED_VAE, "--vae", vae))
+    translate(fit("--data", "data", *TRAINED_VAE, "--vae", vae, "--pages", "bands"))
     images = np.stack([read_image(path) for path in (tmp_path / "out/generated").iterdir()])
     assert images.shape == (2, 10, 10, target[0])
     assert {tifffile.imread(path).dtype.name for path in (tmp_path / "out/generated").iterdir()} == {target[1]}

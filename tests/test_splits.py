@@ -34,7 +34,7 @@ def apart(found):
 def test_a_subfolder_stays_whole_in_one_split_on_both_sides(flags, capsys):
     dataset = load(FILE_CASES / "subject_leak", **flags)
     assert apart(units(dataset, lambda name: name.split("/")[0]))
-    assert [len(split["target"]) for split in dataset.values()] == [12, 4, 4]
+    assert [len(split["target"].paths()) for split in dataset.values()] == [12, 4, 4]
     assert "by subfolder" in capsys.readouterr().err
 
 

@@ -69,10 +69,14 @@ def test_the_flow_learns_more_than_the_normalisation_gives(tmp_path):
         assert image[:4].mean() < 40 < 180 < image[4:].mean()
 
 
+def all_latents(codec, split):
+    return torch.cat([latents.encode_all(codec, images, side)[0] for side, images in split.items()])
+
+
 def test_latents_are_standardised(run):
     checkpoint = checkpoints.load(run)
     dataset = tasks.load(start.stored_config(run, checkpoint["options"]))
-    x = latents.encode_all(sample.load(run).codec, dataset["train"])[0]
+    x = all_latents(sample.load(run).codec, dataset["train"])
     assert x.mean(dim=(0, 2, 3)).abs().max() < 1e-4
     assert x.std() == pytest.approx(1, abs=0.02)
 
@@ -84,10 +88,9 @@ def test_latents_are_whitened_halfway_and_coupled_by_their_distance_in_pixels():
     linear.fit(x[0])
     codec = latents.fit_codec(dict.fromkeys(split, scale), 3, devices.place(linear), split, whitening=0.5)
     raw = linear.encode(devices.send(x.flatten(0, 1)) / 10).std(dim=(0, 2, 3)).cpu()
-    spread = latents.encode_all(codec, split)[0].std(dim=(0, 2, 3)).cpu()
+    spread = all_latents(codec, split).std(dim=(0, 2, 3)).cpu()
     torch.testing.assert_close(spread, (raw / raw.mean()).sqrt(), rtol=1e-3, atol=0)
-    sources, targets = latents.encode_split(codec, split, [])
-    ours = torch.cdist(*(side.unwhitened(torch.arange(64)).flatten(1).cpu() for side in (sources, targets)))
+    ours = torch.cdist(*(all_latents(codec, split).cpu() * codec.std).flatten(1).chunk(2))
     assert torch.corrcoef(torch.stack([ours.flatten(), torch.cdist(*x.flatten(2)).flatten()]))[0, 1] > 0.999
 
 
@@ -125,7 +128,7 @@ def test_autoencoder_and_latents_are_shared_until_the_data_changes(folder, tmp_p
     monkeypatch.setattr(vae, "training_loop", lambda *x: trained.append(1) or original(*x))
 
     def counts():
-        return len(trained), len(list((tmp_path / "cache/latents").glob("*.f32"))) / 2  # training and validation
+        return len(trained), len(list((tmp_path / "cache/latents").glob("*.f32"))) / 4  # two sides of two splits
 
     first = fit("--data", folder, *TRAINED_VAE, "--steps", 1)
     fit("--data", folder, *TRAINED_VAE, "--steps", 1, "--seed", 1, "--coupling", "independent")

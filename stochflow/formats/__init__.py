@@ -66,7 +66,7 @@ def decode(
     """
     with errors_naming(path):
         file, lock = (open_file(path, pages), Lock()) if index is None else open_stack(path, pages)
-        slices, height, width, count, _ = file.header
+        slices, height, width, count = file.header[:4]
         if index is not None and not 0 <= index < (slices or 1):
             raise ValueError(f"it has slices 0 to {(slices or 1) - 1}, and no slice {index}")
         if bands and file.read_bands:

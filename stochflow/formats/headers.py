@@ -24,6 +24,7 @@ class Header(NamedTuple):
     width: int
     bands: int
     pixel_size: tuple[float, float] | None = None
+    continues: bool = False  # its image begins in another file, which gives the same pixels
 
 
 class Opened(NamedTuple):

@@ -87,6 +87,7 @@ def open_tiff(path: Path, pages: str | None) -> Opened:
         if max(np.add(page.dataoffsets, page.databytecounts)) > page.parent.filehandle.size:
             raise ValueError("the file is truncated")
         axes, colours, raster = name_axes(series, pages), colour_model(file, page), find_raster(path, page)
+        continues = series.kind == "ome" and series[0].parent is not file  # one image may span several files
         stored, calibration = header_of(series.shape, axes), microscopy.imagej_calibration(file)
         if file.is_shaped and series.kind == "shaped" and file.shaped_metadata[0].get("stack"):
             stored = stored._replace(slices=stored.slices or 1)
@@ -121,7 +122,7 @@ def open_tiff(path: Path, pages: str | None) -> Opened:
         return upright(read_stored(0)[..., :1], orientation).copy()
 
     bands = 3 if colours in ("PALETTE", "SEPARATED") else stored.bands - bool(alpha and not alpha.doubtful)
-    header = stored._replace(bands=bands, pixel_size=size)
+    header = stored._replace(bands=bands, pixel_size=size, continues=continues)
     if orientation in (5, 6, 7, 8):
         header = header._replace(height=stored.width, width=stored.height, pixel_size=size and size[::-1])
     indexed = colours == "PALETTE" and one_page

@@ -12,7 +12,8 @@ from stochflow.cli import UserError, note
 from stochflow.config import TWO_STAGE, VAE_STEPS, Config
 from stochflow.data import Dataset
 from stochflow.duplicates import mark_duplicates
-from stochflow.tasks import folder
+from stochflow.patches import cut_dataset
+from stochflow.tasks import folder, layouts
 
 WEAK_NOISE = 0.3  # up to this, the default sampler's few steps are enough
 
@@ -23,7 +24,7 @@ TASKS = {name: module for name, module in MODULES.items() if hasattr(module, "PR
 def configure(flags: dict[str, Any]) -> Config:
     """The options of a run: the given flags, over the task's preset, over the defaults."""
     flags = {"data": ""} | flags  # a run that is resumed knows its own
-    if flags["data"] in TASKS and not flags.get("root") and folder.holds_images(Path(flags["data"])):
+    if flags["data"] in TASKS and not flags.get("root") and layouts.holds_images(Path(flags["data"])):
         name = flags["data"]
         raise UserError(f"--data {name} is a built-in task, and a folder here too. For the folder, give ./{name}.")
     paired = flags.get("paired", False) or flags.get("coupling") == "paired"
@@ -50,15 +51,20 @@ def load(config: Config) -> Dataset:
         raise UserError("give --data: a folder with trainA/ and trainB/, or a task. See --help.")
     if config.split_by not in (None, "image") and config.data in TASKS and config.data != "yosemite":
         raise UserError(f"--data {config.data} has its own splits. Leave out --split-by.")
+    if config.data in TASKS and (config.swap or config.channel_files) and config.data != "yosemite":
+        raise UserError("--swap and --channel-files are for a folder of your own.")
     dataset: Dataset = TASKS.get(config.data, folder).load(config)
-    for side in ("source", "target"):
-        counts = ", ".join(f"{len(split[side])} {name}" for name, split in dataset.items())
-        channels, size, _ = (images := dataset["train"][side]).shape
-        note(f"{side}: {counts}; {size} px, {channels} x {images.dtype}")
+    if (config.source_bands or config.target_bands) and not dataset["train"]["source"].files:
+        raise UserError(f"--data {config.data} is simulated. Leave out --source-bands and --target-bands.")
     if config.paired and not dataset["train"]["target"].paired:
         raise UserError(f"--data {config.data} has no pairs. Choose another --coupling, and leave out --paired.")
-    check_classes(dataset, config)
     mark_duplicates(dataset)
+    dataset = cut_dataset(dataset, config)
+    for side in ("source", "target"):
+        counts = ", ".join(f"{len(split[side].patches or split[side])} {name}" for name, split in dataset.items())
+        channels, size, _ = (images := dataset["train"][side]).shape
+        note(f"{side}: {counts}; {size} px, {channels} x {images.dtype}")
+    check_classes(dataset, config)
     return dataset
 
 

@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Hashable
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from stochflow.cli import UserError
@@ -10,16 +11,24 @@ from stochflow.config import Config
 from stochflow.survey import Entry
 from stochflow.tasks import splits
 
+BY_IMAGE = "by image"
 ENOUGH_SUBFOLDERS = 4  # one for validation, one for the test, and two to train on
 
 
 def choose(train: splits.Sides, config: Config) -> tuple[splits.Unit, str]:
     """The unit of splitting that --split-by asks for, or else the default one, and a phrase that describes it."""
-    single = splits.by_name if config.paired else splits.alone
+    same_files = config.paired or (config.source_bands and config.target_bands)
+    by_image = splits.by_name if same_files else splits.alone
     if config.split_by == "image":
-        return single, "by image"
+        return by_image, BY_IMAGE
     if config.split_by is not None:
         return by_pattern(config.split_by), f"by the match of {config.split_by} in each path"
+
+    stacked = [side for side, own in train.items() if any(e.stack for e in own) and len({e.files for e in own}) > 1]
+
+    def single(side: str, entry: Entry) -> Hashable:
+        """A stack's slices stay together, unless it is its side's only file."""
+        return by_image(side, replace(entry, name=entry.stack) if entry.stack and side in stacked else entry)
 
     def subfolders(entry: Entry) -> tuple[str, ...]:
         below_class = bool(entry.label) and not config.paired  # a partner goes by its source's name
@@ -33,7 +42,9 @@ def choose(train: splits.Sides, config: Config) -> tuple[splits.Unit, str]:
     depths = {side: depth for side, own in paths.items() if (depth := shallowest_with_enough(own))}
     if not depths:
         few = any(path for own in paths.values() for path in own)
-        return single, "by image" + f", as there are fewer than {ENOUGH_SUBFOLDERS} subfolders to split by" * few
+        return single, (
+            "by file" if stacked else BY_IMAGE
+        ) + f", as there are fewer than {ENOUGH_SUBFOLDERS} subfolders to split by" * few
 
     def unit(side: str, entry: Entry) -> Hashable:
         return (side in depths and subfolders(entry)[shared[side] : depths[side]]) or single(side, entry)

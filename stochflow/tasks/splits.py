@@ -98,9 +98,12 @@ def at_most(entries: list[Entry], count: int | None) -> list[Entry]:
 
 
 def finish(
-    listing: Listing, config: Config, size: int, source: Recipe, target: Recipe, paired: bool = False
+    listing: Listing, config: Config, size: int | None, source: Recipe, target: Recipe, paired: bool = False
 ) -> Dataset:
-    """What every task ends with: apply --max-train and --size, and check the files."""
+    """What every task ends with: apply --max-train, --size and each side's bands, and check the files.
+
+    `size` is the task's own, for its central squares; None keeps each image as it is.
+    """
     for name, split in listing.items():
         for side, entries in split.items():
             if not entries:
@@ -111,7 +114,13 @@ def finish(
         train["source"] = [entry for entry in listing["train"]["source"] if entry.name in chosen]
     listing = {"train": train, "val": listing["val"], "test": listing["test"]}
     recipes = {
-        "source": replace(source, nodata=nodata_codes(config.nodata, "source")),
-        "target": replace(target, nodata=nodata_codes(config.nodata, "target")),
+        side: replace(
+            recipe,
+            bands=bands or recipe.bands,
+            nodata=nodata_codes(config.nodata, side),
+            own_resolution=not config.size,
+        )
+        for side, recipe, bands in [("source", source, config.source_bands), ("target", target, config.target_bands)]
     }
-    return image_sets.build_dataset(listing, config.size or size, recipes, paired)
+    size = config.size or size
+    return image_sets.build_dataset(listing, size, recipes, paired, square=bool(size) and not config.patch)

@@ -61,7 +61,7 @@ def crops(tiles: Iterable[Tile], tile_side: int, crop: int, corners: Callable[[T
     def read(tile: Tile, side: str, corner: Corner) -> Loaded:
         image, dtype = whole(tile.read, side)
         part = cut(image, tile, corner)
-        return torch.full_like(part, torch.nan) if part.isnan().all(dim=0).float().mean() > 0.5 else part, dtype
+        return torch.full_like(part, torch.nan) if part.isnan().all(dim=0).float().mean() > 0.5 else part.clone(), dtype
 
     def read_mask(tile: Tile, corner: Corner) -> Tensor:
         return cut(whole(tile.mask), tile, corner)

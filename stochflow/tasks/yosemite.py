@@ -16,7 +16,7 @@ from stochflow import storage
 from stochflow.cli import UserError, note
 from stochflow.config import Config
 from stochflow.data import Dataset
-from stochflow.tasks import folder, published
+from stochflow.tasks import folder, layouts, published
 
 PRESET: dict[str, Any] = published.INJECTIONS | {"epochs": 2000, "vae": "kl-f4", "size": 256}  # not fine-tuned
 NAME = "summer2winter_yosemite"
@@ -25,7 +25,7 @@ URL = f"http://efrosgans.eecs.berkeley.edu/cyclegan/datasets/{NAME}.zip"
 
 def load(config: Config) -> Dataset:
     root = Path(config.root) if config.root else storage.cache_folder("datasets")
-    if not (root.is_dir() and folder.subfolder(root, "trainA")):
+    if not layouts.holds_images(root):
         with FileLock(storage.cache_folder("datasets") / f"{NAME}.lock"):
             if not (root / NAME).exists():
                 unpack(root)

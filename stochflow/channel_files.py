@@ -1,0 +1,91 @@
+"""One file for each channel, as microscopes and satellites write them: well1_w1.tif and well1_w2.tif, or tile5/B02.png.
+
+The part of a path that names the channel is usually the end of its stem. Where no stem ends so, it may stand anywhere,
+as in DAPI/well1.tif or well1_ch2_t05.tif. Paths that are equal without it are one image.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from stochflow import formats, transforms
+from stochflow.cli import UserError, note
+
+FILE_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$", re.I)  # some microscopes end every name with one
+NUMBERED = r"(?:channel|chan|ch|band)[ _-]?\d{1,2}"
+NAMED = r"(?:dapi|hoechst|[egrycm]?[gryc]fp|fitc|tritc|cy[357]|mcherry|red|green|blue|nir|vv|vh|hh|hv)(?![a-z])"
+NO_ROW = r"(?<!r\d)(?<!r\d\d)(?<!r\d[_-])(?<!r\d\d[_-])"  # r0_c1 is a row and a column
+BRIEF = rf"(?:w\d{{1,2}}|{NO_ROW}c\d{{1,2}}|b\d{{1,2}}a?(?![a-z]))(?=[^/]*$)"  # only in the file's own name
+USUAL = re.compile(rf"(?<![a-z])(?:{NUMBERED}|{NAMED}|{BRIEF})(?!\d)", re.I)
+
+
+def bare(name: str) -> str:
+    return FILE_ID.sub("", formats.stem(name))
+
+
+def without(name: str, start: int, end: int) -> str:
+    """A file's name less the part that names its channel, and less the separators that this leaves over."""
+    before, after = bare(name)[:start].rstrip("_-. "), bare(name)[end:]
+    rest = before + after if before and not before.endswith("/") else before + after.lstrip("_-. /")
+    return (rest.rstrip("/") or "image") + name[len(formats.stem(name)) :].lower()
+
+
+def find(names: Collection[str], endings: Sequence[str]) -> dict[str, tuple[str, int]]:
+    """For each name that holds one of the endings: its image's name, and the ending's index."""
+    either = "|".join(map(re.escape, sorted(endings, key=len, reverse=True)))
+    index = {ending.lower(): i for i, ending in enumerate(endings)}
+    for pattern in (f"(?:{either})$", rf"(?<![a-z])(?:{either})(?!\d)"):
+        matches = {name: found[-1] for name in names if (found := list(re.finditer(pattern, bare(name), re.I)))}
+        if matches:
+            return {name: (without(name, *match.span()), index[match[0].lower()]) for name, match in matches.items()}
+    return {}
+
+
+def present(names: Collection[str], endings: Sequence[str]) -> tuple[str, ...]:
+    """Those of the endings that any of the names has. One side may have other channels than the other."""
+    return tuple(endings[i] for i in sorted({i for _, i in find(names, endings).values()})) if endings else ()
+
+
+def gather(files: Mapping[str, Path], endings: Sequence[str]) -> dict[str, tuple[Path, ...]]:
+    """Each image's name and its files, in the endings' order. If no file has an ending, each is an image."""
+    if not (found := find(files, endings) if endings else {}):
+        return {name: (path,) for name, path in files.items()}
+    images: dict[str, dict[int, Path]] = defaultdict(dict)
+    for name, (image, index) in found.items():
+        if (other := images[image].setdefault(index, files[name])) != files[name]:
+            raise UserError(f"{other} and {files[name]} are both channel {endings[index]} of one image. Keep one.")
+    for channels in images.values():
+        if missing := [ending for i, ending in enumerate(endings) if i not in channels]:
+            raise UserError(f"{min(channels.values())} lacks its channel {missing[0]}. Add that file, or remove this.")
+    if others := [path for name, path in files.items() if name not in found]:
+        note(f"Leaving out {len(others)} files that are none of the channels {','.join(endings)}, such as {others[0]}.")
+    return {image: tuple(path for _, path in sorted(channels.items())) for image, channels in sorted(images.items())}
+
+
+def guess(names: Collection[str], in_folders: bool = True) -> tuple[str, ...]:
+    """The endings that the names plainly follow, if any: most form images that have the same channels."""
+    images = defaultdict(list)
+    for name in names:
+        if matches := list(USUAL.finditer(bare(name), 0 if in_folders else name.rfind("/") + 1)):
+            images[without(name, *matches[-1].span())].append(matches[-1][0])
+    kinds = Counter(tuple(sorted(own, key=in_order)) for own in images.values() if len(own) > 1)
+    usual, count = max(kinds.items(), key=lambda kind: kind[1], default=((), 0))
+    repeated = count > 1 or all(len(ending) > 2 for ending in usual)  # c1.png and c2.png alone may be anything
+    return usual if repeated and 2 * len(usual) * count > len(names) else ()
+
+
+def in_order(ending: str) -> tuple[int, str]:
+    return int(re.sub(r"\D", "", ending) or 0), ending
+
+
+def refuse_unsaid(files: Mapping[str, Path], pages: str | None, in_folders: bool) -> None:
+    """Stop if the files seem to be channels, which would otherwise be trained on as unrelated gray images."""
+    if endings := guess(files, in_folders):
+        example = files[min(find(files, endings))]
+        index = 0 if formats.header(example, pages).slices else None
+        if transforms.is_gray(transforms.load(example, pages=pages, index=index)[0]):
+            raise UserError(
+                f"{example} looks like one channel of an image, whose others lie beside it.\n"
+                f"If so, add --channel-files {','.join(endings)}. If each file is an image, add --channel-files none."
+            )

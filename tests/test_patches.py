@@ -1,0 +1,167 @@
+"""Training on squares from images of any size, and holding out what no patch touches."""
+
+import shutil
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from conftest import FILE_CASES, TRAINED_VAE, fit, make_folder, make_pairs, save_png
+from stochflow.floweo import answers
+from test_classes import make_classes
+
+import stochflow
+from stochflow import checkpoints, latents, patches, pixel_store, read_image, sample, start, tasks, train
+from stochflow.cli import UserError
+from stochflow.config import Config
+
+
+def load(root, **flags):
+    return tasks.load(tasks.configure({"data": str(root), **flags}))
+
+
+def make_maps(root, sizes, gaps=None):
+    """Each pixel holds its own address: the image's number, the row and the column."""
+    for side in "AB":
+        (root / f"train{side}").mkdir(parents=True)
+        for number, size in enumerate(sizes):
+            image = np.dstack([np.full(size, number), *np.indices(size)]).astype(np.float32)
+            if gaps:
+                image[gaps(side, *np.indices(size))] = np.nan
+            np.save(root / f"train{side}/{number}.npy", image)
+    return root
+
+
+def addresses(pixels):
+    return set(map(tuple, pixels.movedim(1, -1).flatten(0, 2).nan_to_num(-1).int().unique(dim=0).tolist())) - {
+        (-1,) * 3
+    }
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "side"),
+    [
+        ([(128, 128)], {}, 128),
+        ([(96, 128)], {}, 96),
+        ([(129, 129)], {}, 64),
+        ([(40, 900)], {}, 40),
+        ([(8, 8)] + [(50, 60)] * 30, {}, 50),
+        ([(128, 128)], {"crop": 0.5}, 64),
+        ([(1024, 1280)], {"crop": 0.5}, 64),
+        ([(256, 256)], {"size": 256}, 256),
+        ([(256, 300)], {"size": 256, "patch": 48}, 48),
+    ],
+)
+def test_small_images_train_whole_and_large_ones_as_patches(sizes, options, side):
+    assert patches.choose_side(Config(**options), sizes) == side
+
+
+def test_training_says_which_it_does(folder, capsys):
+    for flags, said in [
+        ({}, "whole images of 8 px, at their own resolution"),
+        ({"patch": 4}, "patches of 4 px from anywhere in the images, at their own resolution"),
+        ({"size": 6, "patch": 4}, "patches of 4 px from anywhere in the images, resized from about 8 px to 6 px"),
+    ]:
+        load(folder, **flags)
+        assert said in capsys.readouterr().err
+    with pytest.raises(UserError, match="--patch 9 is larger"):
+        load(folder, patch=9)
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("sizes", [[(24, 61)], [(50, 20), (21, 33), (18, 18)], [(33, 20)] * 9], ids=len)
+def test_patches_reach_every_training_pixel_and_no_held_out_one(sizes, on_disk, tmp_path, monkeypatch):
+    monkeypatch.setattr(pixel_store, "KEPT_BYTES", 0 if on_disk else 2**27)
+    dataset = load(make_maps(tmp_path / "data", sizes), patch=5)
+    drawn = dataset["train"]["source"].draw(3000)
+    trained, val, test = addresses(drawn), *(addresses(dataset[name]["source"].pixels()) for name in ("val", "test"))
+    assert not trained & val and not trained & test and not val & test
+    assert min(len(val), len(test)) >= 50 and len(trained) > 0.5 * sum(h * w for h, w in sizes)
+    assert (drawn[:, 1].diff(dim=1) == 1).all() and (drawn[:, 2].diff(dim=2) == 1).all()  # unshrunk
+    assert len((drawn[:, 1:, 0, 0] % 4).unique(dim=0)) == 16  # at any pixel, and not only the autoencoder's blocks
+    assert bool(list(tmp_path.glob("cache/pixels/*.float32"))) == on_disk
+
+
+def test_many_images_are_held_out_whole(tmp_path):
+    dataset = load(make_maps(tmp_path / "data", [(20, 140)] * 20), patch=16)
+    numbers = [set(dataset[name]["source"].pixels()[:, 0, 0, 0].tolist()) for name in dataset]
+    assert list(map(len, numbers)) == [16, 2, 2] and len(set().union(*numbers)) == 20
+
+
+def test_partners_are_cut_alike_and_every_patch_has_data_in_both(tmp_path):
+    def gaps(side, rows, columns):
+        return rows + columns < 45 if side == "A" else (rows > 20) & (columns != 50)
+
+    split = load(make_maps(tmp_path / "data", [(40, 80)] * 2, gaps), patch=8, paired=True)["train"]
+    cells = torch.arange(len(split["source"].patches)).repeat(30)
+    places = torch.rand(len(cells), 2)
+    a, b = (images.patches.pixels(cells, places) for images in split.values())
+    assert (a - b).isfinite().flatten(1).any(dim=1).all() and (a - b).nansum() == 0 == (a - b).abs().nansum()
+
+
+@pytest.mark.parametrize("vae", ["none", "linear"])
+def test_both_images_of_a_pair_get_one_patch_and_one_flip(vae, tmp_path):
+    run = fit("--data", make_pairs(tmp_path / "data", side=16), "--coupling", "paired", "--vae", vae)
+    config, codec = start.stored_config(run, checkpoints.load(run)["options"]), sample.load(run).codec
+    sides = latents.encode_split(codec, tasks.load(config)["train"], [], flips=True)
+    batches = list(islice(train.training_batches(*sides, config), 30))
+    for x0, x1, *_ in batches:
+        assert x0.shape[-1] == (8 if vae == "none" else 2)
+        torch.testing.assert_close(x0, -x1, atol=0.05, rtol=0.02)
+    assert next(train.training_batches(*sides, config, first_step=27))[0].equal(batches[27][0])
+
+
+def test_ot_pairs_the_patches_that_are_trained_on(tmp_path):
+    run = fit("--data", make_maps(tmp_path / "data", [(20, 400)]), "--patch", 4, "--vae", "none", "--bands", 2)
+    config, codec = start.stored_config(run, checkpoints.load(run)["options"]), sample.load(run).codec
+    x0, x1, *_ = next(train.training_batches(*latents.encode_split(codec, tasks.load(config)["train"], []), config))
+    assert x0[:, 0, 0, 0].argsort().equal(x1[:, 0, 0, 0].argsort()) and (x0 - x1).abs().mean() < 0.4
+
+
+def test_a_mask_is_cut_with_its_image(tmp_path):
+    root = make_pairs(tmp_path / "data", train=2, test=0, side=40)
+    for path in root.glob("trainMasks/*"):  # at half the images' resolution
+        save_png(path, read_image(path)[::2, ::2, 0])
+    targets = load(root, paired=True, patch=7)["test"]["target"]
+    right = answers.find_legend(targets, None, ()).answers(targets)
+    assert len(targets) > 2 and right.equal((targets.pixels()[:, 0] > 127).long())
+
+
+def test_large_fields_train_unshrunk_with_no_flag_and_come_back_at_their_size(tmp_path):
+    root = FILE_CASES / "large_fields"
+    run = fit("--data", root, "--invert")  # its targets are negatives
+    sample.main([str(run), "--out", "split"])
+    fields = [read_image(path) for path in root.glob("trainA/*")]
+    for path in tmp_path.glob("split/source/*"):
+        name, top, left = (int(n) for n in path.stem.replace("@y", " ").replace("x", " ").split())
+        assert np.array_equal(
+            read_image(path), read_image(root / f"trainA/{name}.png")[top : top + 64, left : left + 64]
+        )
+    sample.main([str(run), "--out", "out", "--input", str(root / "trainA"), "--fast"])
+    assert [read_image(path).shape for path in tmp_path.glob("out/generated/*")] == [x.shape for x in fields]
+    assert len(list(tmp_path.glob("split/source/*"))) >= 2
+
+
+def test_a_trained_autoencoder_learns_from_patches_and_the_run_resumes_exactly(tmp_path):
+    flags = ["--data", make_maps(tmp_path / "data", [(30, 70)]), "--patch", 8, *TRAINED_VAE]
+    fit(*flags, "--out", "broken", "--steps", 3)
+    broken, whole = (checkpoints.load(fit(*flags, "--out", out)) for out in ("broken", "whole"))
+    assert broken["losses"].equal(whole["losses"])
+    assert stochflow.load("whole")(np.load("data/trainA/0.npy"), fast=True).shape == (30, 70, 3)
+
+
+def test_a_run_starts_from_anothers_weights_in_its_latent_space(tmp_path):
+    first = fit("--data", make_classes(tmp_path / "classes"), "--classes", "--steps", 30, "--out", "first")
+    flags = ["--data", str(make_folder(tmp_path / "data")), "--init", "first", "--lr", "1e-9", "--out", "second"]
+    second = train.main([*flags, "--steps", "2", "--batch", "4"])
+    before, after, x, t = sample.load(first), sample.load(second), torch.randn(2, 48, 2, 2), torch.rand(2)
+    x, t, none = (z.to(next(after.model.parameters()).device) for z in (x, t, torch.zeros(2).long()))
+    torch.testing.assert_close(after.model(x, t)[0], before.model(x, t, none)[0], atol=1e-4, rtol=1e-3)
+    assert after.codec.std.equal(before.codec.std) and after.codec.vae.components.equal(before.codec.vae.components)
+    assert after.codec.scales["target"].mean.flatten().tolist() == pytest.approx([200] * 3, abs=5)
+    with pytest.raises(UserError, match="Leave out --width"):
+        fit("--data", "data", "--init", "first")
+    with pytest.raises(UserError, match="3 channels, and these images have 1"):
+        train.main(["--data", "data", "--bands", "0", "--init", "first"])
+    shutil.rmtree(first)
+    assert checkpoints.load(train.main([*flags, "--steps", "4"]))["step"] == 4
