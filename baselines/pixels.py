@@ -26,8 +26,8 @@ NO_FLOW: dict[str, Any] = {
     "gamma_scale": 0.0, "times": "uniform", "weight_decay": 0.0, "accumulate": 1,
 }  # fmt: skip
 SIZES = """
-Up to 64 px, the networks and the training are a laptop's. Above that, and for the papers' datasets at their own size,
-they are the paper's. --width, --batch, --lr and --steps override either; docs/baselines.md lists them.
+The networks and the training are a laptop's. With --size or --patch above 64, and for the papers' datasets at their own
+size, they are the paper's. --width, --batch, --lr and --steps override either; docs/baselines.md lists them.
 """
 
 
