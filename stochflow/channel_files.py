@@ -6,18 +6,26 @@ as in DAPI/well1.tif or well1_ch2_t05.tif. Paths that are equal without it are o
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from stochflow import formats, transforms
 from stochflow.cli import UserError, note
 
-FILE_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$", re.I)  # some microscopes end every name with one
-NUMBERED = r"(?:channel|chan|ch|band)[ _-]?\d{1,2}"
-NAMED = r"(?:dapi|hoechst|[egrycm]?[gryc]fp|fitc|tritc|cy[357]|mcherry|red|green|blue|nir|vv|vh|hh|hv)(?![a-z])"
-NO_ROW = r"(?<!r\d)(?<!r\d\d)(?<!r\d[_-])(?<!r\d\d[_-])"  # r0_c1 is a row and a column
-BRIEF = rf"(?:w\d{{1,2}}|{NO_ROW}c\d{{1,2}}|b\d{{1,2}}a?(?![a-z]))(?=[^/]*$)"  # only in the file's own name
-USUAL = re.compile(rf"(?<![a-z])(?:{NUMBERED}|{NAMED}|{BRIEF})(?!\d)", re.I)
+# Some microscopes add to each name an identifier, or the number of the action that took it.
+FILE_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$|A\d\d(?=Z\d+C\d\d$)", re.I)
+NAMES = (
+    "dapi|hoechst|[egrycm]?[gryc]fp|fitc|tritc|cy[2357]|mcherry|brightfield|phase|red|green|blue|yellow|nir|[vh][vh]"
+)
+ANYWHERE = [r"(?:channel|chan|ch|band)[ _-]?\d{1,3}", rf"(?:{NAMES})(?![a-z])"]
+IN_FILE_NAME = [
+    r"w\d{1,2}(?:[a-z][a-z0-9]*)?",  # a wavelength: w1, w1DAPI
+    r"(?<!r\d)(?<!r\d\d)(?<!r\d{3})(?<!r\d[_-])(?<!r\d\d[_-])(?<!r\d{3}[_-])c\d{1,3}",  # r0_c1 is a row and a column
+    r"(?<=f\d\d)d\d",  # a field's dye: A01f01d1
+    r"b\d{1,2}a?(?:_\d0m)?(?![a-z])",  # a satellite's band: B02, B8A_20m
+    r"(?<=[_.-])[ubgrizy]$",  # a telescope's filter
+]
+USUAL = re.compile(rf"(?<![a-z])(?:{'|'.join(ANYWHERE)}|(?:{'|'.join(IN_FILE_NAME)})(?=[^/]*$))(?!\d)", re.I)
 
 
 def bare(name: str) -> str:
@@ -71,21 +79,30 @@ def guess(names: Collection[str], in_folders: bool = True) -> tuple[str, ...]:
             images[without(name, *matches[-1].span())].append(matches[-1][0])
     kinds = Counter(tuple(sorted(own, key=in_order)) for own in images.values() if len(own) > 1)
     usual, count = max(kinds.items(), key=lambda kind: kind[1], default=((), 0))
-    repeated = count > 1 or all(len(ending) > 2 for ending in usual)  # c1.png and c2.png alone may be anything
-    return usual if repeated and 2 * len(usual) * count > len(names) else ()
+    recurs = count > 1 or all(len(ending) > 2 for ending in usual)  # c1.png and c2.png alone may be anything
+    covers_most = len(usual) * count > len(names) / 2
+    return usual if recurs and covers_most else ()
 
 
 def in_order(ending: str) -> tuple[int, str]:
     return int(re.sub(r"\D", "", ending) or 0), ending
 
 
-def refuse_unsaid(files: Mapping[str, Path], pages: str | None, in_folders: bool) -> None:
-    """Stop if the files seem to be channels, which would otherwise be trained on as unrelated gray images."""
-    if endings := guess(files, in_folders):
-        example = files[min(find(files, endings))]
-        index = 0 if formats.header(example, pages).slices else None
-        if transforms.is_gray(transforms.load(example, pages=pages, index=index)[0]):
-            raise UserError(
-                f"{example} looks like one channel of an image, whose others lie beside it.\n"
-                f"If so, add --channel-files {','.join(endings)}. If each file is an image, add --channel-files none."
-            )
+def refuse_unsaid(
+    sides: Iterable[Mapping[str, Path]], given: Sequence[str], pages: str | None, in_folders: bool
+) -> None:
+    """Stop if a side's files seem to be channels, other than those `given`. They would train as unrelated images."""
+    unsaid, examples = list[str](), []
+    for files in sides:
+        if not present(files, given) and (endings := guess(files, in_folders)):
+            example = files[min(find(files, endings))]
+            index = 0 if formats.header(example, pages).slices else None
+            if transforms.is_gray(transforms.load(example, pages=pages, index=index)[0]):
+                unsaid += endings
+                examples.append(example)
+    if unsaid:
+        flag = ",".join({ending.lower(): ending for ending in [*given, *unsaid]}.values())
+        raise UserError(
+            f"{examples[0]} looks like one channel of an image, whose others lie beside it.\n"
+            f"If so, add --channel-files {flag}. If each file is an image, add --channel-files none."
+        )

@@ -44,6 +44,7 @@ class Recipe:
     pages: str | None = None  # what an untagged file's pages are: "bands" or "slices"
     channel_files: tuple[str, ...] | None = None  # see channel_files.py; None until the user has said
     half: int | None = None  # of a file that holds a pair side by side: 0 is the left, and 1 the right
+    aspect: float = 1.0  # the images' width over their height
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,7 @@ class Images:
     paired: bool = False  # whether the other side shows the same scenes under the same names
     duplicates: tuple[str, ...] = ()  # held-out images that are training images too
     sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # (H, W) of each, before they are cut up
+    strips: tuple[str, ...] = ()  # the held-out splits with which training shares each of these images
     places: Mapping[str, Place] = field(default_factory=dict)  # if they are tiles
     patches: "Patches | None" = None  # all that training may draw, if these are only a sample of patches
 

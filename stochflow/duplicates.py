@@ -22,8 +22,8 @@ def mark_duplicates(dataset: Dataset) -> None:
     for name in ("val", "test"):
         split, found = dataset[name], {}
         for side, x in split.items():
-            near = near_copies(x, dataset["train"][side]) if x.files else []
-            found[side] = [n for n in x.names if x.digests[n] in trained or n in near]
+            near = near_copies(x, dataset["train"][side]) if x.files and not x.strips else []
+            found[side] = [n for n in x.names if not x.strips and (x.digests[n] in trained or n in near)]
         for side, x in split.items():
             if found[side]:
                 note(

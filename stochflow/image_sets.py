@@ -73,17 +73,21 @@ def build_dataset(
 
     If they are to be `square`, each is cut to its central square. In a `paired` dataset, partners share a name.
     """
-    jobs = [(entry, recipes[side]) for split in listing.values() for side in split for entry in split[side]]
-    facts = iter(examine_cached(jobs))
-    found = {name: {side: [(e, next(facts)) for e in split[side]] for side in split} for name, split in listing.items()}
+    every = ((entry, recipes[side]) for split in listing.values() for side in split for entry in split[side])
+    jobs = list(dict.fromkeys(every))  # splits that take strips share their entries
+    facts = dict(zip(jobs, examine_cached(jobs), strict=True))
+    found = {
+        name: {side: [(entry, facts[entry, recipes[side]]) for entry in split[side]] for side in split}
+        for name, split in listing.items()
+    }
     found = {name: without_empty(name, split, paired, square) for name, split in found.items()}
     for split in found.values() if paired else ():
-        for (a, fa), (b, fb) in zip(split.get("source", []), split.get("target", []), strict=True):
+        for (a, fa), (b, fb) in zip(split["source"], split["target"], strict=True):
             require_aligned(a.files[0], (fa.height, fa.width), b.files[0], (fb.height, fb.width))
 
     dataset: Dataset = {name: {} for name in listing}
     for side, recipe in recipes.items():
-        entries = [pair for split in found.values() for pair in split.get(side, [])]
+        entries = [pair for split in found.values() for pair in split[side]]
         channels, dtype = majority([f for _, f in entries])
         require_alike(entries, channels, dtype, "most of its set")
         require_tagged(entries, recipe, channels, side=side)
@@ -96,10 +100,15 @@ def build_dataset(
                 for _, f in split["source" if paired else side]
             ]
             for name, split in found.items()
-            if side in split
         }
-        recipe = with_file_facts(replace(recipe, file_dtype=dtype, resized_to=size), entries)
-        if any(new != (f.height, f.width) for new, (_, f) in zip(sizes["train"], found["train"][side], strict=True)):
+        resized = any(
+            new != (f.height, f.width) for new, (_, f) in zip(sizes["train"], found["train"][side], strict=True)
+        )
+        if resized and not size:
+            note("Some targets have another size than their sources, and are resampled to it.")
+        resized_to = size or (median_low(min(own) for split in sizes.values() for own in split) if resized else None)
+        recipe = with_file_facts(replace(recipe, file_dtype=dtype, resized_to=resized_to), entries)
+        if resized:
             unrounded = as_images(found["train"][side], sizes["train"], channels, "float32", recipe, central)
             dtype = number_type(unrounded.spread(32), dtype)
         for name in sizes:
@@ -119,12 +128,13 @@ def new_size(own: tuple[int, int], size: int | None, square: bool = False) -> tu
 
 
 def with_file_facts(recipe: Recipe, found: Found) -> Recipe:
-    """The recipe, with what a run should remember of the files: their size, and that of their pixels."""
+    """The recipe, with what a run should remember of the files: their size and shape, and the size of their pixels."""
     heights = [entry.header.pixel_size[0] for entry, _ in found if entry.header and entry.header.pixel_size]
     sides = [min(f.height, f.width) for _, f in found]
     return replace(
         recipe,
         file_side=median_low(sides),
+        aspect=median_low(f.width / f.height for _, f in found),
         pixel_sizes=(min(heights), max(heights)) if heights else None,
         own_resolution=recipe.own_resolution and recipe.resized_to in (None, median_low(sides)),
     )

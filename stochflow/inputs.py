@@ -27,15 +27,24 @@ Flags = Mapping[str, Any]  # those of sample.py that say how to take new images:
 def from_files(path: Path, start: Domain, end: Domain, flags: Flags) -> Images:
     """The images of a file or folder, to be translated from the domain `start` to the domain `end`."""
     start = with_flags(start, flags)
-    entries, half, side = entries_at(path, start.recipe), start.recipe.half, start.recipe.file_side
-    if half is not None and all(e.header and (e.header.height, e.header.width / 2) == (side, side) for e in entries):
-        note(f"These are pairs side by side, as in training. Translating the {('left', 'right')[half]} halves.")
-        entries = [half_of(entry, half) for entry in entries]
+    entries = entries_at(path, start.recipe)
+    if start.recipe.half is not None:
+        entries = own_halves(entries, start.recipe.half, 2 * start.recipe.aspect)
     if start.size and not flags.get("scene"):
         note(f"Each image is resized, with its shorter side at the run's {start.size} px. --scene keeps its size.")
     elif start.scale != 1:
         note(f"Translating at {start.scale:.3g} times the files' resolution, as in training. Outputs have their size.")
     return prepare(entries, start, end, flags)
+
+
+def own_halves(entries: Sequence[Entry], half: int, aspect: float) -> list[Entry]:
+    """For a run on pairs side by side: one half of each file that is as wide as those, and the others whole."""
+    wide = {e.name for e in entries if e.header and math.isclose(e.header.width / e.header.height, aspect, rel_tol=0.1)}
+    if wide:
+        note(f"{len(wide)} files are shaped like the training pairs. Taking their {('left', 'right')[half]} halves.")
+    if len(wide) < len(entries):
+        note(f"{len(entries) - len(wide)} files are not shaped like the training pairs. Taking them whole.")
+    return [half_of(entry, half) if entry.name in wide else entry for entry in entries]
 
 
 def from_array(array: np.ndarray, start: Domain, end: Domain, flags: Flags) -> tuple[Images, list[str]]:

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stochflow import pixel_store, storage, transforms
+from stochflow import pixel_store, transforms
 from stochflow.cli import UserError, note
 from stochflow.config import Config
 from stochflow.data import Dataset, Images, Patches, Split
@@ -30,7 +30,6 @@ SAMPLE = 4096  # patches of a training set stand for it in statistics
 
 Size = tuple[int, int]  # height and width
 Box = tuple[int, int, int, int]  # top, left, bottom and right, of which the last two lie just outside
-Regions = dict[str, Box]  # the part of each image that a split may use
 
 
 def whole_side(config: Config, sizes: Sequence[Size]) -> int | None:
@@ -40,7 +39,7 @@ def whole_side(config: Config, sizes: Sequence[Size]) -> int | None:
 
 
 def choose_side(config: Config, sizes: Sequence[Size]) -> int:
-    """The side of the squares that a run trains on, given its training images' sizes after any resizing."""
+    """The side of the squares that a run trains on, given one side's training images' sizes after any resizing."""
     if config.patch:
         if config.patch > (short := median_low(map(min, sizes))):
             raise UserError(f"--patch {config.patch} is larger than most of the images, at {short} px. Lower it.")
@@ -51,78 +50,79 @@ def choose_side(config: Config, sizes: Sequence[Size]) -> int:
 
 
 def cut_dataset(dataset: Dataset, config: Config) -> Dataset:
-    """Whole images as sets of squares, unless they are that already. A side that a split lacks gets regions."""
+    """Whole images as sets of squares, unless they are that already."""
     train, recipe = dataset["train"], dataset["train"]["source"].recipe
     config = replace(config, size=config.size or recipe.resized_to)  # a task may have a size of its own
-    sizes = [images.size_of(name) for images in train.values() for name in images.names]
-    side, complete = choose_side(config, sizes), all(set(train) <= set(split) for split in dataset.values())
-    shown = max(side, whole_side(config, sizes) or 0) if complete else side  # small images are scored whole
+    sizes = [[images.size_of(name) for name in images.names] for images in train.values()]
+    side = min(choose_side(config, own) for own in sizes)
     resized = f", resized from about {recipe.file_side} px to {config.size} px"
     scale = ", at their own resolution" if recipe.file_side in (None, config.size) or not config.size else resized
-    if all(x.size_of(name) == (side, side) for split in dataset.values() for x in split.values() for name in x.names):
+    sets = [(kind, images) for split in dataset.values() for kind, images in split.items()]
+    if all(images.size_of(name) == (side, side) for _, images in sets for name in images.names):
         note(f"Training on whole images of {side} px{scale}.")
         return {name: {kind: replace(x, sizes={}) for kind, x in split.items()} for name, split in dataset.items()}
     note(f"Training on patches of {side} px from anywhere in the images{scale}. --patch and --size change that.")
 
-    stores = {name: {kind: pixel_store.keep(x) for kind, x in split.items()} for name, split in dataset.items()}
-    regions = {name: {kind: whole_regions(x) for kind, x in split.items()} for name, split in dataset.items()}
-    dataset = {name: dict(split) for name, split in dataset.items()}
-    for name, kind in product(("val", "test"), train):
-        if kind not in dataset[name]:
-            regions[name][kind] = take_strips(regions["train"][kind], train[kind], side)
-            dataset[name][kind], stores[name][kind] = train[kind], stores["train"][kind]
+    in_strips = any(images.strips for images in train.values())
+    scored = side if in_strips else max(side, min(whole_side(config, own) or 0 for own in sizes))  # small ones whole
+    distinct = {(kind, images.origin()): images for kind, images in sets}  # splits that share images share a store
+    stores = {key: pixel_store.keep(images) for key, images in distinct.items()}
     return {
-        name: cut_split(name, split, stores[name], regions[name], side if name == "train" else shown)
+        name: cut_split(
+            name, split, {k: stores[k, x.origin()] for k, x in split.items()}, scored if name != "train" else side
+        )
         for name, split in dataset.items()
     }
 
 
-def whole_regions(images: Images) -> Regions:
-    return {name: (0, 0, *images.size_of(name)) for name in images.names}
-
-
-def take_strips(regions: Regions, images: Images, side: int) -> Regions:
-    """Cut a strip from the right or bottom end of each training region that can spare one, and return the strips.
-
-    A strip is a tenth of its image, or one patch wide if that is more. Wider ones are taken from fewer images.
-    """
-    strips: Regions = {}
-    area = HELD_OUT_SHARE * sum(math.prod(images.size_of(name)) for name in images.names)
-    for name in sorted(regions, key=lambda name: (-area_of(regions[name]), storage.seed_from(name))):
-        top, left, bottom, right = regions[name]
-        length = max(bottom - top, right - left)
-        width = side * max(1, round(HELD_OUT_SHARE * length / side))
-        enough = sum(map(area_of, strips.values())) >= max(area, 2 * side**2)
-        if length - width < side or (enough and images.labels.get(name) in map(images.labels.get, strips)):
-            continue
-        if right - left == length:
-            regions[name], strips[name] = (top, left, bottom, right - width), (top, right - width, bottom, right)
-        else:
-            regions[name], strips[name] = (top, left, bottom - width, right), (bottom - width, left, bottom, right)
-    if not strips:
-        raise UserError(f"the images are too few and too small to hold out patches of {side} px. Lower --patch.")
-    return dict(sorted(strips.items()))
-
-
-def area_of(box: Box) -> int:
-    return (box[2] - box[0]) * (box[3] - box[1])
-
-
-def cut_split(name: str, split: Split, stores: dict[str, Store], regions: dict[str, Regions], side: int) -> Split:
+def cut_split(name: str, split: Split, stores: dict[str, Store], side: int) -> Split:
     """One split's images as squares. Partners get the same ones, as do a simulator's sources and truths."""
     aligned = ["source", "target"] if split["target"].paired else ["source", "truth"]
     cut = {}
     for kind, images in split.items():
         together = [stores[k] for k in (aligned if kind in aligned else [kind]) if k in stores]
-        images = replace(images, names=list(regions[kind]))
-        cells = [find_cells(together, *region, side, name == "train") for region in regions[kind].items()]
+        regions = {image: divide(together, image, side, images.strips).get(name) for image in images.names}
+        cells = [find_cells(together, image, box, side, name == "train") for image, box in regions.items() if box]
+        if not sum(map(len, cells)):
+            raise UserError(f"the {name} split has no {kind} patch with valid pixels. Add images, or lower --patch.")
+        images = replace(images, names=[image for image, box in regions.items() if box])
         owners = np.repeat(np.arange(len(cells)), list(map(len, cells)))
-        if not len(owners):
-            raise UserError(f"the {name} split has no {kind} patch with valid pixels. Add more images.")
         patches = Patches(images, stores[kind].window, side, owners, np.concatenate(cells))
         most = SAMPLE if name == "train" else max(HELD_OUT_MOST, len(images))
         cut[kind] = replace(as_set(patches, most), patches=patches if name == "train" else None)
     return cut
+
+
+def divide(stores: Sequence[Store], name: str, side: int, held_out: Sequence[str]) -> dict[str, Box]:
+    """The region of an image that each split may use: all of it, unless some `held_out` splits take a strip.
+
+    Each takes a tenth of the cells with data, from the right or bottom end. That depends on this image alone, so
+    a copy of it is divided alike. An image without room for them goes to training.
+    """
+    whole = (0, 0, *stores[0].images.size_of(name))
+    if not held_out:
+        return dict.fromkeys(("train", "val", "test"), whole)
+    corners = find_cells(stores, name, whole, side, cover=False)[:, 0]
+    count = len(held_out) * max(1, round(HELD_OUT_SHARE * len(corners)))
+    if len(corners) <= count:
+        return {"train": whole}
+    rest, strip = cut_off(whole, corners, count)
+    corners = corners[(corners >= strip[:2]).all(axis=1)]
+    if len(corners) < len(held_out):
+        return {"train": whole}
+    strips = cut_off(strip, corners, len(corners) // 2) if len(held_out) == 2 else [strip]
+    return {"train": rest} | dict(zip(held_out, strips, strict=True))
+
+
+def cut_off(box: Box, corners: np.ndarray, count: int) -> list[Box]:
+    """A box in two, cut across its cells' longer extent, so that about `count` of the cells lie in the second."""
+    axis = np.ptp(corners, axis=0).argmax()
+    places = np.sort(corners[:, axis])
+    edge = int(max(places[-count], places[places > places[0]][0]))
+    top, left, bottom, right = box
+    if axis == 0:
+        return [(top, left, edge, right), (edge, left, bottom, right)]
+    return [(top, left, bottom, edge), (top, edge, bottom, right)]
 
 
 def starts(low: int, high: int, side: int, cover: bool) -> np.ndarray:
@@ -137,13 +137,14 @@ def find_cells(stores: Sequence[Store], name: str, box: Box, side: int, cover: b
     """(cells, 3, 2): each cell's corner, and the least and the greatest corner of the squares that it stands for."""
     top, left, bottom, right = box
     corners = np.array(list(product(starts(top, bottom, side, cover), starts(left, right, side, cover))))
-    anchors = corners + side // 2
+    centres = corners + side // 2
     if any(store.may_have_gaps(name) for store in stores):
-        found = [middle_of_data(torch.cat([store.window(name, y, x, side) for store in stores])) for y, x in corners]
-        anchors = corners + np.array(found)
-        corners, anchors = corners[anchors[:, 0] >= corners[:, 0]], anchors[anchors[:, 0] >= corners[:, 0]]
+        squares = (torch.cat([store.window(name, y, x, side) for store in stores]) for y, x in corners)
+        middles = np.array([middle_of_data(square) for square in squares])
+        has_data = middles[:, 0] >= 0
+        corners, centres = corners[has_data], (corners + middles)[has_data]
     first, last = (top, left), (max(top, bottom - side), max(left, right - side))
-    return np.stack([corners, (anchors - side + 1).clip(first, last), anchors.clip(first, last)], axis=1, dtype="i4")
+    return np.stack([corners, (centres - side + 1).clip(first, last), centres.clip(first, last)], axis=1, dtype="i4")
 
 
 def middle_of_data(square: Tensor) -> tuple[int, int]:
@@ -159,13 +160,15 @@ def middle_of_data(square: Tensor) -> tuple[int, int]:
 def as_set(patches: Patches, most: int) -> Images:
     """About `most` of the cells at their own places, with some of every class and group, as an ordinary set."""
     whole, side, cells = patches.images, patches.side, np.bincount(patches.owners)
-    kinds = {(whole.labels.get(whole.names[i]), whole.groups.get(whole.names[i])): i for i in np.flatnonzero(cells)}
+    one_of_each = {
+        (whole.labels.get(whole.names[i]), whole.groups.get(whole.names[i])): i for i in np.flatnonzero(cells)
+    }
     chosen = np.random.default_rng(0).permutation(len(patches))[:most]
     places = {}
-    for cell in np.union1d(chosen, patches.owners.searchsorted(list(kinds.values()))):
+    for cell in np.union1d(chosen, patches.owners.searchsorted(list(one_of_each.values()))):
         owner, (top, left) = patches.owners[cell], patches.corners[cell, 0].tolist()
         name = whole.names[owner]
-        places[name if cells[owner] == 1 else tagged(name, f"@y{top}x{left}")] = name, top, left
+        places[tagged(name, f"@y{top}x{left}") if cells[owner] > 1 or whole.strips else name] = name, top, left
 
     def inherited(values: Mapping[str, Any]) -> dict[str, Any]:
         return {patch: values[name] for patch, (name, *_) in places.items() if name in values}
@@ -175,7 +178,7 @@ def as_set(patches: Patches, most: int) -> Images:
         return mask if mask.ndim == 1 else transforms.square_of_mask(mask, whole.size_of(name), top, left, side)
 
     return replace(
-        whole, read=lambda patch: patches.window(*places[patch], side), names=list(places), sizes={},
+        whole, read=lambda patch: patches.window(*places[patch], side), names=list(places), sizes={}, strips=(),
         shape=(whole.shape[0], side, side), labels=inherited(whole.labels), groups=inherited(whole.groups),
         files=inherited(whole.files), duplicates=tuple(inherited(dict.fromkeys(whole.duplicates))),
         digests={patch: f"{whole.digests[name]} {top} {left}" for patch, (name, top, left) in places.items()},

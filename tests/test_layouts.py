@@ -104,6 +104,10 @@ CHANNELS = [
     ["B02", "B8", "B8A"],
     ["DAPI", "GFP"],
     ["VH", "VV"],
+    ["w1DAPI", "w2GFP", "w3Cy5"],
+    ["channel001", "channel002"],
+    ["B02_10m", "B11_20m"],
+    ["Brightfield", "blue", "yellow"],
 ]
 FIELDS = ["well{}", "img_{:03d}", "A{:02d}_s1", "2024-05-{}", "r{:02d}f1"]
 
@@ -128,8 +132,42 @@ def test_usual_names_are_guessed_and_gathered():
 
 
 @pytest.mark.parametrize(
+    ("style", "channels", "endings"),
+    [
+        ("s{}_C00{}T001", "12", "C001,C002"),
+        ("plate_A0{}f01d{}", "012", "d0,d1,d2"),
+        ("B02_T0001F001L01A0{1}Z0{0}C0{1}", "12", "C01,C02"),
+        ("gal{}_{}", "gir", "g,i,r"),
+    ],
+)
+def test_instruments_own_names_are_guessed_and_gathered(style, channels, endings):
+    images = [tuple(style.format(i, channel) + ".tif" for channel in channels) for i in range(5)]
+    names = {name: name for image in images for name in image}
+    assert channel_files.guess(names) == ending_list(endings)
+    assert list(channel_files.gather(names, ending_list(endings)).values()) == images
+
+
+def test_the_channels_of_both_sides_are_asked_for(tmp_path):
+    rng = np.random.default_rng(0)
+    for name in (f"{side}/f{i}_w{w}" for i in range(8) for side, w in zip("AABB", "1234", strict=True)):
+        save_png(tmp_path / f"data/train{name}.png", rng.integers(0, 255, (8, 8), np.uint8))
+    for given in (None, ("w1", "w2")):
+        with pytest.raises(UserError, match=r"--channel-files w1,w2,w3,w4\."):
+            load("data", channel_files=given)
+
+
+@pytest.mark.parametrize(
     "style",
-    ["{0}_{1}", "scan{0}_s{1}", "tile_r{0}_c{1}", "r{0:02d}c{1:02d}", "p{0}/slab{1}", "w{1}/{0}", "view{1}_{0}"],
+    [
+        "{0}_{1}",
+        "r{0:03d}_c{1:03d}",
+        "scan{0}_s{1}",
+        "tile_r{0}_c{1}",
+        "r{0:02d}c{1:02d}",
+        "p{0}/slab{1}",
+        "w{1}/{0}",
+        "view{1}_{0}",
+    ],
 )
 def test_other_names_are_not_taken_for_channels(style):
     assert channel_files.guess([style.format(i, j) + ".png" for i in range(12) for j in range(4)]) == ()
@@ -163,6 +201,15 @@ def test_pairs_side_by_side_are_cut_in_half(swap):
     assert np.array_equal(left, REFERENCE) and np.array_equal(right, both[:, 48:])
     translate(fit("--data", root, "--paired", *["--swap"] * swap), root / "test")
     assert read_image("out/generated/10.png").shape == (48, 48, 3)
+
+
+def test_new_files_are_halved_if_they_have_the_shape_of_the_training_pairs(tmp_path):
+    rng = np.random.default_rng(0)
+    sizes = {f"data/train/{i}": (8, 24) for i in range(8)} | {"new/pair": (16, 48), "new/single": (8, 12)}
+    for name, size in sizes.items():
+        save_png(tmp_path / f"{name}.png", rng.integers(0, 255, size, np.uint8))
+    translate(fit("--data", "data", "--paired"), "new")
+    assert [read_image(f"out/generated/{name}.png").shape[:2] for name in ("pair", "single")] == [(16, 24), (8, 12)]
 
 
 def test_swap_exchanges_the_sides(tmp_path):

@@ -88,6 +88,76 @@ def test_many_images_are_held_out_whole(tmp_path):
     assert list(map(len, numbers)) == [16, 2, 2] and len(set().union(*numbers)) == 20
 
 
+def splits_of(dataset, side):
+    train = addresses(dataset["train"][side].draw(1000))
+    return train, *(addresses(dataset[name][side].pixels()) for name in ("val", "test"))
+
+
+def are_apart(train, val, test):
+    return val and test and not (train & val or train & test or val & test)
+
+
+def test_strips_are_taken_from_the_data_and_not_from_an_empty_margin(tmp_path):
+    root = make_maps(tmp_path / "data", [(40, 100)], lambda _, rows, columns: (columns >= 50) | (rows >= 30))
+    train, val, test = splits_of(load(root, patch=5), "source")
+    assert are_apart(train, val, test) and (len(val), len(test)) == (150, 150)
+
+
+def test_a_copy_of_an_image_gives_up_the_same_strips(tmp_path):
+    root = make_maps(tmp_path / "data", [(15, 15)] * 4)
+    for i in range(4):
+        shutil.copy(root / f"trainA/{i}.npy", root / f"trainA/copy{i}.npy")
+    assert are_apart(*splits_of(load(root, patch=5), "source"))
+
+
+def test_pairs_with_classes_give_up_the_same_strips(tmp_path):
+    root = make_maps(tmp_path / "data", [(15, 15)] * 9)
+    for i in range(9):
+        (root / f"trainB/class{i % 3}").mkdir(exist_ok=True)
+        (root / f"trainB/{i}.npy").rename(root / f"trainB/class{i % 3}/{i}.npy")
+    for split in load(root, patch=5, paired=True, classes=True).values():
+        assert split["source"].pixels().equal(split["target"].pixels()) and len(split["target"].class_counts()) == 3
+
+
+@pytest.mark.parametrize("case", ["subfolder", "two stacks", "by image", "small sources"])
+def test_one_or_two_large_files_are_enough_however_they_are_kept(case, tmp_path):
+    root = make_maps(tmp_path / "data", [(20, 140)] * 2)
+    for path in sorted(root.glob("train*/*.npy")):
+        if case == "subfolder":
+            (path.parent / "scenes").mkdir(exist_ok=True)
+            path.rename(path.parent / "scenes" / path.name)
+        elif case == "two stacks":
+            np.save(path, np.stack([np.load(path) + np.float32([2 * i, 0, 0]) for i in range(12)]))
+        elif case == "small sources" and path.parent.name == "trainA":
+            np.save(path, np.random.default_rng(0).random((10, 8, 3), np.float32))
+            for i in range(3):
+                np.save(path.with_stem(f"{path.stem}_{i}"), np.load(path) + i + 1)
+    dataset = load(root, split_by="image" if case == "by image" else None)
+    assert are_apart(*splits_of(dataset, "target"))
+    assert dataset["train"]["source"].shape[-1] == (8 if case == "small sources" else 20)
+
+
+def test_strips_follow_neither_max_train_nor_a_test_folder_that_comes_later(tmp_path):
+    root = make_maps(tmp_path / "data", [(10, 50)] * 3)
+    before, fewer = load(root, patch=5), load(root, patch=5, max_train=1)
+    assert fewer["test"]["source"].names == before["test"]["source"].names
+    assert len(fewer["train"]["source"]) == len(before["train"]["source"]) // 3
+    (root / "testA").mkdir()
+    np.save(root / "testA/new.npy", np.load(root / "trainA/0.npy")[:5, :10] + 1)
+    after = load(root, patch=5, carved=("testA", "testB", "valA", "valB"))
+    assert after["train"]["source"].names == before["train"]["source"].names
+    assert after["test"]["source"].names == ["new@y0x0.npy", "new@y0x5.npy"]
+
+
+def test_finer_targets_are_resampled_in_training_and_on_the_way_back(tmp_path, capsys):
+    root = make_pairs(tmp_path / "data")
+    for path in root.glob("*B/*"):
+        save_png(path, read_image(path)[..., 0].repeat(2, 0).repeat(2, 1))
+    flow = stochflow.load(fit("--data", root, "--coupling", "paired"))
+    assert "resampled" in capsys.readouterr().err
+    assert flow(read_image(root / "testB/X0.tif"), reverse=True).shape == (8, 8, 1)
+
+
 def test_partners_are_cut_alike_and_every_patch_has_data_in_both(tmp_path):
     def gaps(side, rows, columns):
         return rows + columns < 45 if side == "A" else (rows > 20) & (columns != 50)

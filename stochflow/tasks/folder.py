@@ -6,6 +6,7 @@ are groups, as in trainA/plate1/ and trainB/dose5/plate1/. `layouts.py` knows th
 """
 
 from dataclasses import replace
+from itertools import product
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -40,28 +41,30 @@ def load(config: Config) -> Dataset:
 
 
 def load_folder(root: Path, config: Config) -> Dataset:
+    """The splits that a folder has, and the others taken from its training images: whole ones, or strips of them."""
     recipes, spellings = find_recipes(root, config), dict[str, str]()
     given = {name: list_split(root, name, config, recipes, spellings) for name in ("train", *HELD_OUT)}
-    train, letter = given["train"], letters(config)
-    unit, rule = split_rules.choose(train, config)
+    train, rule = given["train"], split_rules.choose(given["train"], config)
     lacking = {
-        name: [side for side in SIDES if side not in given[name] or name + letter[side] in config.carved]
-        for name in HELD_OUT
+        side: tuple(name for name in HELD_OUT if side not in given[name] or name + letter in config.carved)
+        for side, letter in letters(config).items()
     }
-    by_region = few_and_large(train, config) if rule == split_rules.BY_IMAGE and not config.split_by else []
-    by_image = {name: [side for side in sides if side not in by_region] for name, sides in lacking.items()}
-    if names := [name for name in HELD_OUT if by_image[name]]:
-        note(f"Holding out {' and '.join(names)} images {rule}. --split-by changes that.")
-    if sides := [side for side in by_region if any(side in own for own in lacking.values())]:
-        note(f"Holding out strips of the {' and '.join(sides)} images, which no training patch touches.")
-    listing = splits.hold_out(train, dict(by_image), unit, uneven=not rule.startswith(split_rules.BY_IMAGE))
-    for name in HELD_OUT:  # a folder that was added later replaces the images held out for it, which stay untrained
-        listing[name] |= {
-            side: own for side, own in given[name].items() if side not in by_region or side not in lacking[name]
-        }
+    strips = {side: lacking[side] for side in few_and_large(train, rule, config) if lacking[side]}
+    whole = {name: [side for side in SIDES if name in lacking[side] and side not in strips] for name in HELD_OUT}
+    if names := [name for name in HELD_OUT if whole[name]]:
+        note(f"Holding out {' and '.join(names)} images {rule.phrase}. --split-by changes that.")
+    if strips:
+        note(f"Holding out strips of the {' and '.join(strips)} images, which no training patch touches.")
+    listing = splits.hold_out(train, dict(whole), rule.unit, rule.uneven)
+    for name in HELD_OUT:  # a folder that was added later replaces what was held out for it, which stays untrained
+        listing[name] |= {side: listing["train"][side] for side in strips} | given[name]
     bands = assign_bands(config.bands, train)
     source, target = (replace(recipes[side], bands=bands.get(side)) for side in SIDES)
-    return splits.finish(listing, config, None, source, target, config.paired)
+    dataset = splits.finish(listing, config, None, source, target, config.paired)
+    for name, side in product(dataset, strips):
+        if name == "train" or side not in given[name]:
+            dataset[name][side] = replace(dataset[name][side], strips=strips[side])
+    return dataset
 
 
 def letters(config: Config) -> dict[str, str]:
@@ -95,16 +98,14 @@ def find_recipes(root: Path, config: Config) -> Recipes:
             f"{root} has train/ and no trainA/. If each file holds a pair side by side, add --paired.\n"
             "If its bands hold both sides, give --source-bands and --target-bands too."
         )
+    files = {side: find_images(folder, quiet=True) for side, folder in folders.items()}
+    if config.channel_files != ():
+        in_folders = not config.classes and config.coupling != "grouped"
+        channel_files.refuse_unsaid(files.values(), config.channel_files or (), config.pages, in_folders)
     for side, letter in letters(config).items():
-        files = find_images(folders[side], quiet=True)
-        if config.channel_files is None:
-            channel_files.refuse_unsaid(
-                files, config.pages, in_folders=not config.classes and config.coupling != "grouped"
-            )
-        endings = channel_files.present(files, config.channel_files or ())
-        recipes[side] = Recipe(
-            pages=config.pages, channel_files=endings, half="AB".index(letter) if side_by_side else None
-        )
+        endings = channel_files.present(files[side], config.channel_files or ())
+        half = "AB".index(letter) if side_by_side else None
+        recipes[side] = Recipe(pages=config.pages, channel_files=endings, half=half)
     if unused := [
         e for e in config.channel_files or () if not any(e in (r.channel_files or ()) for r in recipes.values())
     ]:
@@ -138,18 +139,26 @@ def list_split(root: Path, split: str, config: Config, recipes: Recipes, spellin
     return pairs.pair_up(sides, split) if config.paired and sides else sides
 
 
-def few_and_large(train: splits.Sides, config: Config) -> list[str]:
+def few_and_large(train: splits.Sides, rule: split_rules.Rule, config: Config) -> list[str]:
     """The sides that have too few images to spare whole ones, but room in them for a patch of every split."""
     sizes = {
         side: [image_sets.new_size((e.header.height, e.header.width), config.size) for e in entries if e.header]
         for side, entries in train.items()
     }
     sizes |= {"target": sizes["source"]} if config.paired else {}
-    both = [size for own in sizes.values() for size in own]
-    if not both or (patches.whole_side(config, both) and not config.patch):
+    if not all(sizes.values()):
         return []
-    room = 3 * patches.choose_side(config, both)
-    return [side for side in SIDES if len(train[side]) < FEW and any(max(size) >= room for size in sizes[side])]
+    patch = min(patches.choose_side(config, own) for own in sizes.values())
+
+    def is_few(side: str) -> bool:
+        units = len({rule.unit(side, entry) for entry in train[side]})
+        return units < (FEW if units == len(train[side]) else 3)  # whole stacks are kept apart if they can be
+
+    def is_large(side: str) -> bool:
+        has_room = any(height // patch * (width // patch) >= 3 for height, width in sizes[side])
+        return has_room and bool(config.patch or not patches.whole_side(config, sizes[side]))
+
+    return [side for side in SIDES if side not in rule.grouped and is_few(side) and is_large(side)]
 
 
 def assign_bands(bands: tuple[int, ...] | None, train: splits.Sides) -> dict[str, tuple[int, ...]]:

@@ -2,27 +2,34 @@
 
 import posixpath
 import re
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import replace
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from stochflow.cli import UserError
 from stochflow.config import Config
 from stochflow.survey import Entry
 from stochflow.tasks import splits
 
-BY_IMAGE = "by image"
 ENOUGH_SUBFOLDERS = 4  # one for validation, one for the test, and two to train on
 
 
-def choose(train: splits.Sides, config: Config) -> tuple[splits.Unit, str]:
-    """The unit of splitting that --split-by asks for, or else the default one, and a phrase that describes it."""
+class Rule(NamedTuple):
+    unit: splits.Unit
+    phrase: str  # as in "Holding out images ..."
+    grouped: Collection[str] = ()  # the sides that it splits by subfolder or by pattern
+    uneven: bool = False  # whether some units may hold many more images than others
+
+
+def choose(train: splits.Sides, config: Config) -> Rule:
+    """The rule that --split-by asks for, or else the default one."""
     same_files = config.paired or (config.source_bands and config.target_bands)
     by_image = splits.by_name if same_files else splits.alone
     if config.split_by == "image":
-        return by_image, BY_IMAGE
+        return Rule(by_image, "by image")
     if config.split_by is not None:
-        return by_pattern(config.split_by), f"by the match of {config.split_by} in each path"
+        return Rule(by_pattern(config.split_by), f"by the match of {config.split_by} in each path", list(train), True)
 
     stacked = [side for side, own in train.items() if any(e.stack for e in own) and len({e.files for e in own}) > 1]
 
@@ -41,16 +48,15 @@ def choose(train: splits.Sides, config: Config) -> tuple[splits.Unit, str]:
     }
     depths = {side: depth for side, own in paths.items() if (depth := shallowest_with_enough(own))}
     if not depths:
-        few = any(path for own in paths.values() for path in own)
-        return single, (
-            "by file" if stacked else BY_IMAGE
-        ) + f", as there are fewer than {ENOUGH_SUBFOLDERS} subfolders to split by" * few
+        has_subfolders = any(path for own in paths.values() for path in own)
+        why = f", as there are fewer than {ENOUGH_SUBFOLDERS} subfolders to split by" * has_subfolders
+        return Rule(single, ("by file" if stacked else "by image") + why, uneven=bool(stacked))
 
     def unit(side: str, entry: Entry) -> Hashable:
         return (side in depths and subfolders(entry)[shared[side] : depths[side]]) or single(side, entry)
 
     others = "".join(f", but the {side}s, which have too few, by image" for side in train if side not in depths)
-    return unit, f"by subfolder{others}"
+    return Rule(unit, f"by subfolder{others}", depths, True)
 
 
 def shallowest_with_enough(paths: set[tuple[str, ...]]) -> int:
