@@ -3,6 +3,7 @@
     python -m course OUT [--only 1 2]
 
 In the copy, `python -m pytest course` marks the work. course/README.md describes the assignments.
+To mark a class, which runs the students' code, see `python -m course mark --help`.
 """
 
 import ast
@@ -10,12 +11,11 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from course.exercises import EXERCISES, PAGES
+from course.exercises import EXERCISES, PAGES, ROOT
 from stochflow import cli
 from stochflow.cli import UserError
 
-ROOT = Path(__file__).parent.parent
-# Not tests/, whose derivations would give answers away, and no history or compiled code.
+# Not tests/ or course/teachers/, which would give answers away, and no history or compiled code.
 COPIED = ["*.py", "*.md", "LICENSE", "pyproject.toml", ".gitignore", "docs/*", "course/*.md", "course/*.ini"]
 PACKAGES = ["stochflow", "stochflow/*", "floweo", "baselines", "experiments", "course"]
 WELCOME = "> **This is a student's copy**, with functions left to write. Begin at [the course](course/README.md).\n\n"
@@ -42,6 +42,12 @@ def blank(source: str, number: str) -> str:
 
 
 def main(argv: Sequence[str]) -> None:
+    if argv and argv[0] == "mark":
+        if (ROOT / "README.md").read_text("utf-8").startswith(WELCOME):
+            raise UserError("only the teacher's repository can mark others. In this copy, run: python -m pytest course")
+        from course import mark  # only here, since it imports torch
+
+        return mark.main(argv[1:])
     parser = cli.Parser(__doc__)
     parser.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
     parser.add_argument("--only", nargs="+", choices=PAGES, default=PAGES, help="the assignments to leave blank")

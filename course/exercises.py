@@ -1,6 +1,10 @@
 """Which functions a student writes, in order, and the hint that a failed check shows."""
 
+from pathlib import Path
 from typing import NamedTuple
+
+ROOT = Path(__file__).parent.parent
+SECONDS = 20  # the time limit of one exercise's check
 
 
 class Exercise(NamedTuple):
@@ -8,6 +12,7 @@ class Exercise(NamedTuple):
     functions: str  # their names, with spaces between
     hint: str
     given: int = 0  # leading statements that stay
+    needs: str = ""  # the earlier exercises that its check runs
 
 
 PAGES = {
@@ -24,6 +29,7 @@ EXERCISES = {
     "1.3": Exercise(
         "interpolants.py", "interpolate",
         "The velocity is the slope of all three terms, gamma z too. Reshape t, so that each item has one time.",
+        needs="1.1",
     ),
     "1.4": Exercise("interpolants.py", "losses", "Stack two mean squared errors: v to the velocity, then eta to +z."),
     "2.1": Exercise("sample.py", "euler", "Yield after every step. A grid's steps may differ, or be negative."),
@@ -40,15 +46,18 @@ EXERCISES = {
     ),
     "3.1": Exercise("interpolants.py", "perturb_source", "In stage 1 the source is gone, and the noise is not scaled."),
     "3.2": Exercise(
-        "shells.py", "draw_batch", "Draw the sides, and the two noises, independently. Use noise_unit on both."
+        "shells.py", "draw_batch", "Draw the sides, and the two noises, independently. Use noise_unit on both.",
+        needs="1.1 1.2 1.3 3.1",
     ),
     "3.3": Exercise(
         "train.py", "noisy_batch",
         "Perturb the source, never the target. The z that you return is the interpolant's, and 0 if there is no gamma.",
+        needs="1.1 1.2 1.3 3.1",
     ),
     "3.4": Exercise(
         "sample.py", "trajectory",
         "Start where training's paths did. In reverse: no noise, and a flipped grid.",
+        needs="2.1 3.1",
     ),
     "4.1": Exercise("metrics.py", "fid", "Covariances divide by n - 1. The root of a product is no product of roots."),
     "4.2": Exercise(

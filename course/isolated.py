@@ -1,0 +1,54 @@
+"""Check one exercise of a submission in a process of its own, with the real code in all the other blanks."""
+
+import importlib
+import multiprocessing
+import os
+import sys
+from multiprocessing.connection import Connection
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from course.exercises import EXERCISES, ROOT
+from course.loading import load
+
+
+def check(submission: Path, number: str, scratch: str, sender: Connection) -> None:
+    """Send back the verdict. "passed" is sent only once the check has returned, so no early exit can earn it."""
+    checks, exercise = importlib.import_module("course.test_marks"), EXERCISES[number]
+    os.chdir(scratch)
+    for stream in (1, 2):  # what the student prints
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    try:
+        for name in exercise.functions.split():  # or a deleted function would be marked as the real one
+            delattr(sys.modules[f"stochflow.{Path(exercise.file).stem}"], name)
+        load(submission / exercise.file)
+        load(ROOT / exercise.file, without=exercise.functions.split())
+        torch.manual_seed(0)
+        getattr(checks, f"test_{number.replace('.', '_')}")()
+        sender.send("passed")
+    except SyntaxError:
+        sender.send("syntax error")
+    except Exception as error:
+        sender.send("to do" if isinstance(error, NotImplementedError) else "failed")
+
+
+def verdict(submission: Path, number: str, seconds: float) -> str:
+    """Either "passed", or a few words on why not."""
+    if not os.access(submission / EXERCISES[number].file, os.R_OK):
+        return f"no {EXERCISES[number].file}"
+    context = multiprocessing.get_context("spawn") if os.name == "nt" else multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["course.test_marks", "torch.distributed.tensor"])  # slow imports, made only once
+    receiver, sender = context.Pipe(duplex=False)
+    with TemporaryDirectory() as scratch:
+        process = context.Process(target=check, args=(submission, number, scratch, sender))
+        process.start()
+        sender.close()
+        try:
+            return receiver.recv() if receiver.poll(seconds) else "out of time"
+        except EOFError:
+            return "stopped early"
+        finally:
+            process.kill()
+            process.join()
