@@ -10,10 +10,13 @@ from collections import Counter
 import pytest
 import torch
 from conftest import ROOT, contents
+from scipy.optimize import linear_sum_assignment
 
 from course import __main__ as course
 from course import lab, test_marks
 from course.exercises import EXERCISES, PAGES
+from course.gaussians import exact_fields
+from stochflow import interpolants, metrics, sample
 from stochflow.cli import UserError
 
 MISTAKES = [
@@ -87,8 +90,11 @@ def mark(folder):
 
 
 @pytest.mark.parametrize("number", EXERCISES)
-def test_an_exercise_passes_with_the_later_ones_blank_and_fails_when_blank_itself(number, monkeypatch):
-    blank_after(number, monkeypatch)
+def test_an_exercise_passes_with_only_those_that_it_needs_and_fails_when_blank_itself(number, monkeypatch):
+    needs = EXERCISES[number].needs.split()
+    assert all(other < number for other in needs)
+    for other in sorted(set(EXERCISES) - {number, *needs}):
+        rewrite(other, lambda source, other=other: course.blank(source, other), monkeypatch)
     check(number)
     rewrite(number, lambda source: course.blank(source, number), monkeypatch)
     with pytest.raises(NotImplementedError, match=number):
@@ -116,7 +122,9 @@ def test_a_copy_fails_every_exercise_with_a_hint_and_holds_no_answer(tmp_path):
         source = (ROOT / exercise.file).read_text()
         answer = Counter(source.splitlines()) - Counter(course.blank(source, number).splitlines())
         leaked |= {line.strip() for line in answer if len(line.strip()) > 30 and line.strip() in everything}
-    assert leaked == set()
+    answers = (ROOT / "course/teachers/answers.md").read_text("utf-8").splitlines()
+    leaked |= {line for line in answers if len(line) > 40 and line in everything}
+    assert leaked == set() and not (tmp_path / "copy/course/teachers").exists()
     code, marks, output = mark(tmp_path / "copy")
     assert (code, set(marks)) == (1, set(EXERCISES)) and "passed" not in marks.values()
     assert all(exercise.hint in output for exercise in EXERCISES.values())
@@ -127,6 +135,34 @@ def test_a_copy_fails_every_exercise_with_a_hint_and_holds_no_answer(tmp_path):
 def test_what_is_not_left_blank_passes(tmp_path):
     course.main(["copy", "--only", "5"])
     assert mark(tmp_path / "copy")[1] == {number: "to do" if number > "5" else "passed" for number in EXERCISES}
+
+
+def test_the_model_answers_cover_every_page():
+    headings = re.findall(r"^## (.*)", (ROOT / "course/teachers/answers.md").read_text("utf-8"), re.M)
+    assert headings == [(ROOT / "course" / page).read_text("utf-8").splitlines()[0][2:] for page in PAGES.values()]
+
+
+def test_answer_1_the_losses_of_a_perfect_network():
+    (x0, x1), z, t = lab.gaussians(400_000), torch.randn(400_000, 1), torch.full((400_000,), 0.5)
+    x_t, velocity = interpolants.interpolate(x0, x1, z, t, interpolants.make_gamma("sin2", 1))
+    found = interpolants.losses(lambda x, t, _: exact_fields(x, t[:, None]), x_t, t, t, velocity, z)
+    assert found.tolist() == pytest.approx([2.5 - 1 / 1.625, 1 - 1 / 1.625], rel=0.01)
+
+
+@pytest.mark.parametrize(("sign", "deviation"), [(1, 1.5), (-1, 3.1)])
+def test_answer_2_the_wrong_sign_keeps_the_mean(sign, deviation):
+    def drift(x, t):
+        v, eta = exact_fields(x, t)
+        return sample.sde_drift(v, sign * eta, interpolants.sin2(t)[0], t)
+
+    x1 = sample.last(sample.stochastic_heun(drift, lab.gaussians(40_000)[0], sample.linear_grid(100)))
+    assert [float(x1.mean()), float(x1.std())] == pytest.approx([2, deviation], abs=0.05)
+
+
+def test_answer_4_unrelated_targets_can_all_be_matched():
+    sources, targets = torch.randn(2, 100, 3, 4, 4)
+    partners = linear_sum_assignment(metrics.pairwise_mse(sources, targets).sqrt())[1]
+    assert metrics.matched(sources, targets) < 0.1 and metrics.matched(sources, targets[partners]) == 1
 
 
 def test_each_page_names_its_functions():
