@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 from stochflow import checkpoints, processes, storage
 from stochflow.cli import UserError, note
-from stochflow.runs import Run
+from stochflow.runs import Run, write_log
 from stochflow.storage import seed_from
 
 State = dict[str, Any]  # networks and optimisers, by the keys that they are saved under
@@ -31,9 +31,10 @@ def resume_steps(label: str, state: State, run: Run) -> Iterator[int]:
     config, checkpoint = run.config, run.checkpoint
 
     def save(done: int) -> None:
-        checkpoints.save(
-            run.folder, {**checkpoint, **snapshot(state, done), "losses": checkpoint["losses"][:done].clone()}
-        )
+        losses = checkpoint["losses"][:done].clone()
+        checkpoints.save(run.folder, {**checkpoint, **snapshot(state, done), "losses": losses})
+        if len(losses):  # some baselines keep none
+            write_log(run.folder, losses.tolist(), checkpoint["held_out_losses"])
 
     first = restore(state, checkpoint) if checkpoint["step"] else 0
     return count_steps(label, range(first, config.steps), config.seed, config.save_every, save, alone=False)

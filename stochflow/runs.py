@@ -3,7 +3,7 @@
 checkpoint.pt    the options, the normalisation, the weights, their average, the optimiser and the losses
 autoencoder.pt   the run's own copy of its autoencoder, unless it works in pixels
 held_out.npz     the validation and test images, as prepared
-options.json, samples.png, loss.png    for people to read
+options.json, samples.png, loss.png, log.csv    for people to read
 """
 
 import json
@@ -23,7 +23,7 @@ from stochflow.config import Config
 from stochflow.data import Dataset, Split
 from stochflow.normalisation import Scale
 
-AUTOENCODER, PICTURE, LOSS_PLOT = "autoencoder.pt", "samples.png", "loss.png"
+AUTOENCODER, PICTURE, LOSS_PLOT, LOG = "autoencoder.pt", "samples.png", "loss.png", "log.csv"
 LOCK = ".training.lock"
 FREE_OPTIONS = {  # may change when resuming
     "data", "root", "out", "steps", "epochs", "save_every", "accumulate", "solver", "solver_steps", "kappa", "carved",
@@ -97,7 +97,7 @@ def claim(folder: Path, options: Options, inputs: str) -> Iterator[Checkpoint | 
 
     `inputs` is a digest of the files that the run learns from.
     """
-    for name in (AUTOENCODER, held_out.FILE, OPTIONS_FILE, PICTURE, LOSS_PLOT):
+    for name in (AUTOENCODER, held_out.FILE, OPTIONS_FILE, PICTURE, LOSS_PLOT, LOG):
         if (folder / name).exists() and not (folder / checkpoints.FILE).exists() and not started_here(folder):
             raise UserError(f"{folder} is not a run, and its {name} would be overwritten. Choose another --out.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -132,6 +132,15 @@ def refuse_other_run(folder: Path, checkpoint: Checkpoint, options: Options, inp
             f"{folder} is at step {checkpoint['step']} of {stored['steps']}, and cannot end at --steps "
             f"{options['steps']}. Ask for more steps, or choose another --out."
         )
+
+
+def write_log(folder: Path, training: list[list[float]], held_out_losses: dict[int, list[float]]) -> None:
+    """Write log.csv anew, with a row for each step. The held-out losses are empty where they were not measured."""
+    lines = ["step,v_loss,eta_loss,held_out_v_loss,held_out_eta_loss"]
+    for step, (v, eta) in enumerate(training, 1):
+        held = "{:g},{:g}".format(*held_out_losses[step]) if step in held_out_losses else ","
+        lines.append(f"{step},{v:g},{eta:g},{held}")
+    storage.write(folder / LOG, "\n".join([*lines, ""]).encode())
 
 
 def save_autoencoder(folder: Path, autoencoder: SavedAutoencoder) -> None:
