@@ -1,10 +1,12 @@
 """Do the generated images look like the targets, and does each still resemble its own source?
 
 FID and KID compare two sets of images through Inception's features; lower is closer. MSE and `matched` compare
-each output with its source. No score means much alone, so each stands beside the score of doing nothing, that
-is, of handing in the sources unchanged. Where the right answers are known, PSNR, SSIM and LPIPS compare with them.
+each output with its source. No score means much alone, so each stands beside two controls: doing nothing, which
+hands in the sources unchanged, and rescaling alone, which gives them the targets' mean and deviation in each channel.
+Where the right answers are known, PSNR, SSIM and LPIPS compare with them.
 
     python metrics.py DIR                             a folder that sample.py wrote
+    python metrics.py DIR DIR ...                     several in one table, with the options in which they differ
     python metrics.py --generated G --target T [--source S]
 """
 
@@ -27,8 +29,8 @@ from stochflow.outputs import CLASSES, read_record
 from stochflow.pretrained import weights
 from stochflow.pretrained.inception import Inception, fold_norms
 from stochflow.pretrained.lpips import LPIPS
-from stochflow.score_table import Scores, format_scores
-from stochflow.scored import KINDS, Sets, folders_of, make_parser, read_sets, with_shared_gaps
+from stochflow.score_table import KEY_ENDINGS, Scores, format_comparison, format_scores
+from stochflow.scored import KINDS, Sets, differing_settings, folders_of, make_parser, read_sets, with_shared_gaps
 
 KID_BLOCK = 4096  # images a side in one kernel matrix
 SSIM_WINDOW = 11  # pixels a side
@@ -164,12 +166,16 @@ def mean_over_pairs(score: Callable[[Tensor, Tensor], Tensor], a: Images, b: Ima
     return float(torch.cat([score(*pixels_of_both(*pair)).cpu() for pair in pairs]).double().nanmean())
 
 
-def correspondence(source: Images, generated: Images) -> Scores:
-    """How much the outputs keep of their sources: the MSE between them, and `matched`."""
+def correspondence(sets: Sets) -> Scores:
+    """How much the outputs, and the rescaled sources, keep of the sources: the MSE between them, and `matched`."""
+    source, generated = sets["source"], sets["generated"]
     count = min(MATCH_IMAGES, max(2, MATCH_VALUES // max(math.prod(source.shape), math.prod(generated.shape))))
     chosen = torch.randperm(len(source), generator=torch.Generator().manual_seed(0))[:count].tolist()
-    share = matched(*pixels_of_both(source.take(chosen), generated.take(chosen)))
-    return {"mse": mean_over_pairs(mse, source, generated), "matched": share, "n_matched": len(chosen)}
+    scores: Scores = {"n_matched": len(chosen)}
+    for kind in ("generated", "rescaled"):
+        scores["mse" + KEY_ENDINGS[kind]] = mean_over_pairs(mse, source, sets[kind])
+        scores["matched" + KEY_ENDINGS[kind]] = matched(*pixels_of_both(source.take(chosen), sets[kind].take(chosen)))
+    return scores
 
 
 def lpips_function() -> Callable[[Tensor, Tensor], Tensor] | None:
@@ -191,67 +197,74 @@ def lpips_function() -> Callable[[Tensor, Tensor], Tensor] | None:
 
 
 def against_truth(sets: Sets) -> Scores:
-    """The outputs, and the sources, against their true counterparts. SSIM and LPIPS are left out of tiny images."""
+    """The outputs, and the controls, against their true counterparts. SSIM and LPIPS are left out of tiny images."""
     side = min(sets["truth"].shape[1:])
     lpips = lpips_function() if side >= 16 else None
     functions = {"mse_truth": mse, "psnr": psnr, "ssim": ssim if side >= SSIM_WINDOW else None, "lpips": lpips}
     return {
         name + ending: mean_over_pairs(function, sets[kind], sets["truth"])
         for name, function in functions.items()
-        for kind, ending in [("generated", ""), ("source", "_source")]
+        for kind, ending in KEY_ENDINGS.items()
         if function and kind in sets
     }
 
 
 def distances(features: dict[str, Tensor]) -> Scores:
-    """FID and KID from the generated features, and from the sources', to the targets'."""
+    """FID and KID from the generated features, and from the controls', to the targets'."""
     ours, real = features["generated"], features["target"]
     scores: Scores = {"n_generated": len(ours), "n_target": len(real)}
     if min(len(ours), len(real)) >= 2:
-        scores |= {"fid": fid(ours, real), "kid": kid(ours, real)}
-        if "source" in features:
-            scores |= {"fid_source": fid(features["source"], real), "kid_source": kid(features["source"], real)}
+        for kind, ending in KEY_ENDINGS.items():
+            if kind in features:
+                scores |= {"fid" + ending: fid(features[kind], real), "kid" + ending: kid(features[kind], real)}
     return scores
 
 
 def per_class(features: dict[str, Tensor], sets: Sets, classes: dict[str, dict[str, str]]) -> dict[str, Scores]:
     """Each class's outputs, and the sources that they came from, against that class's targets."""
     labels = {kind: [classes[kind].get(name) for name in sets[kind].names] for kind in ("generated", "target")}
-    labels["source"] = labels["generated"]
+    labels["source"] = labels["rescaled"] = labels["generated"]
     return {
         name: distances({kind: x[torch.tensor([own == name for own in labels[kind]])] for kind, x in features.items()})
         for name in sorted(set(classes["target"].values()))
     }
 
 
-def score(
-    folders: dict[str, Path],
-    inception: str,
-    classes: dict[str, dict[str, str]] | None = None,
-    nodata: str | None = None,
-    pages: str | None = None,
-) -> Scores:
-    """Every score that applies to the folders, which are named "generated", "target", "source" and "truth"."""
-    sets, extract = read_sets(folders, nodata, pages), feature_extractor(inception)
+def score_sets(sets: Sets, extract: Callable[[Images], Tensor], classes: dict[str, dict[str, str]]) -> Scores:
+    """Every score that applies to the sets, with `extract` for their features."""
     compared = with_shared_gaps({kind: images for kind, images in sets.items() if kind != "truth"})
     features = {kind: extract(images) for kind, images in compared.items()}
     scores = distances(features)
     if "source" in sets:
-        scores |= correspondence(sets["source"], sets["generated"])
+        scores |= correspondence(sets)
     if "truth" in sets:
         scores |= against_truth(sets)
-    if classes and "target" in classes:
+    if "target" in classes:
         scores["classes"] = per_class(features, sets, classes)
-    scores = {name: value for name, value in scores.items() if value == value}  # NaN: no valid pixels to score
-    return scores | {"inception": inception, "comparable_with_published_fid": inception == "standard"}
+    return {name: value for name, value in scores.items() if value == value}  # NaN: no valid pixels to score
+
+
+def score(folders: dict[str, Path], inception: str) -> Scores:
+    """Every score that applies to the folders, which are named "generated", "target", "source" and "truth"."""
+    return score_sets(read_sets(folders), feature_extractor(inception), classes={})
 
 
 def main(argv: Sequence[str]) -> None:
-    args = make_parser(__doc__).parse_args(argv)
+    args = make_parser(__doc__).parse_intermixed_args(argv)
     given = {kind: folder for kind in KINDS if (folder := getattr(args, kind))}
-    classes = None if args.generated or args.target else read_record(args.dir, CLASSES)
-    scores = score(folders_of(args.dir, given), args.inception, classes, args.nodata, args.pages)
-    print(json.dumps(scores) if args.json else format_scores(scores))
+    if args.generated and len(args.dirs) > 1:
+        raise UserError("--generated would replace the outputs of every DIR. Give one DIR, or leave it out.")
+    read = {out: read_sets(folders_of(out, given), args.nodata, args.pages) for out in args.dirs or [None]}
+    extract, found = feature_extractor(args.inception), {}
+    for out, sets in read.items():
+        scores = score_sets(sets, extract, {} if args.generated or args.target else read_record(out, CLASSES))
+        scores |= {"inception": args.inception, "comparable_with_published_fid": args.inception == "standard"}
+        found[str(out)] = scores
+    if len(args.dirs) > 1:
+        found = {name: found[name] | settings for name, settings in differing_settings(args.dirs).items()}
+        print(json.dumps(found) if args.json else format_comparison(found))
+    else:
+        print(json.dumps(scores) if args.json else format_scores(scores))
     if args.inception == "torchvision":
         (note if args.json else print)("With torchvision's Inception weights: not comparable with published FID.")
 

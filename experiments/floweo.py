@@ -36,6 +36,7 @@ from stochflow import (
     vae,
 )
 from stochflow.cli import UserError, note
+from stochflow.score_table import controls
 from stochflow.tasks.tiles import TUNED_DECODER
 
 from . import common
@@ -49,7 +50,8 @@ def measure(run: Path, test: adapt.Test, split: str, inception: str, steps: int,
 
 
 def row(scores: dict[str, Any], case: str = "adapted") -> dict[str, float]:
-    found = scores[case] | {"adapted": scores, "no_adaptation": common.doing_nothing(scores)}.get(case, {})
+    nothing, rescaled = controls(scores).values()
+    found = scores[case] | {"adapted": scores, "no_adaptation": nothing, "rescaled": rescaled}.get(case, {})
     return {key: found[key] for key in SHOWN if key in found}
 
 
@@ -94,7 +96,7 @@ def main(argv: Sequence[str]) -> None:
             return measure(run, test, split, inception, steps, kappa)
 
         ours = scores(paired)
-        coupling = {"no adaptation": row(ours, "no_adaptation")}
+        coupling = {"no adaptation": row(ours, "no_adaptation"), "rescaling alone": row(ours, "rescaled")}
         coupling |= {name: row(scores(trained(name, coupling=name))) for name in ("independent", "ot")}
         tables = {"Coupling": coupling | {"paired": row(ours), "upper bound": row(ours, "upper_bound")}}
         tables["Time grid"] = {

@@ -1,11 +1,12 @@
 """Does a model that knows only the target domain work on translated sources? This is FlowEO's test.
 
-Train a segmenter (or a multi-label classifier) on the training targets, freeze it, and score it three times on
+Train a segmenter (or a multi-label classifier) on the training targets, freeze it, and score it four times on
 held-out scenes:
 
-    no adaptation   the source images as they are
-    adapted         their translations
-    upper bound     the real target images
+    no adaptation     the source images as they are
+    rescaling alone   the sources with the targets' mean and deviation in each channel
+    adapted           their translations
+    upper bound       the real target images
 
     python -m floweo.adapt RUN                  translates the run's test split first
     python -m floweo.adapt DIR                  a folder that sample.py or a baseline wrote
@@ -45,6 +46,7 @@ from stochflow.config import COUNT
 from stochflow.data import Images
 from stochflow.listing import output_names
 from stochflow.outputs import ADAPT_PICTURE, RECORD, read_record
+from stochflow.rescaling import rescaled
 
 from . import accuracy, answers, predictor, report
 from .answers import Legend
@@ -135,7 +137,7 @@ def read_outputs(folder: Path, test: Test) -> Images:
 
 
 def compare(test: Test, adapted: Iterable[Images], picture: Path) -> dict[str, Any]:
-    """The frozen model's scores on the sources, the adapted images and the targets. It draws the picture too."""
+    """The frozen model's scores on the sources, raw and rescaled, the adapted images and the targets. It draws too."""
     size, raw, first = devices.batch_size(test.target.shape), unadapted(test.source, test.target), list[Images]()
 
     def noting(batches: Iterable[Images]) -> Iterable[Images]:
@@ -145,6 +147,7 @@ def compare(test: Test, adapted: Iterable[Images], picture: Path) -> dict[str, A
             yield batch
 
     scores = {"no_adaptation": test.score(raw.batches(size))}
+    scores["rescaled"] = test.score(rescaled(test.source, test.target).batches(size))
     scores["adapted"] = test.score(noting(adapted))
     scores["upper_bound"] = test.score(test.target.batches(size))
     shown = {"source": raw, "translated": data.concatenate(first), "target": test.target}
@@ -158,7 +161,7 @@ def compare(test: Test, adapted: Iterable[Images], picture: Path) -> dict[str, A
 
 
 def compare_folder(test: Test, folder: Path) -> dict[str, Any]:
-    """The frozen model's three scores with an output folder as the adapted images. The picture goes there."""
+    """The frozen model's scores with an output folder as the adapted images. The picture goes there."""
     return compare(test, read_outputs(folder, test).batches(), folder / ADAPT_PICTURE)
 
 

@@ -105,7 +105,7 @@ def same_scenes(sources: Images, targets: Images) -> tuple[Images, Images]:
     partner = {name: by_key[key] for name in sources.names if (key := scene_key(name, False)) in by_key}
     if 2 * len(partner) <= len(sources):
         raise UserError(
-            "this run holds out other scenes on each side, so the three scores could not be compared.\n"
+            "this run holds out other scenes on each side, so the scores could not be compared.\n"
             "Train with --paired, under any --coupling, or give testA/ and testB/ the same scenes."
         )
     for other in partner.values():  # each side checks that it has its mask's proportions, and so its partner's

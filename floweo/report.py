@@ -15,16 +15,18 @@ from .accuracy import IGNORED
 from .answers import Legend
 from .predictor import Predictor
 
-CASES = {"no_adaptation": "no adaptation", "adapted": "adapted", "upper_bound": "upper bound"}
+CASES = {
+    "no_adaptation": "no adaptation", "rescaled": "rescaling alone", "adapted": "adapted", "upper_bound": "upper bound",
+}  # fmt: skip
 NAMES = {"miou": "mIoU", "macc": "mAcc", "iou": "IoU", "acc": "Acc", "ap": "AP", "f1": "F1"}
 COLUMNS = 6
 
 
 def table(scores: dict[str, Any]) -> str:
     def row(label: str, values: list[float | None]) -> str:
-        return "".join(f"{'-' if v is None else format(v, '.1f'):>15}" for v in values) + f"   {label}"
+        return "".join(f"{'-' if v is None else format(v, '.1f'):>17}" for v in values) + f"   {label}"
 
-    lines, overall = ["".join(f"{name:>15}" for name in CASES.values())], scores["adapted"]
+    lines, overall = ["".join(f"{name:>17}" for name in CASES.values())], scores["adapted"]
     for key in (key for key in overall if key != "classes"):
         lines.append(row(" ".join(NAMES.get(word, word) for word in key.split("_")), [scores[c][key] for c in CASES]))
     lines.append("")

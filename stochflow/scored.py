@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from stochflow import formats, image_sets, transforms
+from stochflow.checkpoints import OPTIONS_FILE
 from stochflow.cli import Parser, UserError, note
 from stochflow.config import PAGES, nodata_codes, nodata_value
 from stochflow.data import Images
@@ -14,10 +16,12 @@ from stochflow.listing import output_names
 from stochflow.nodata import where_missing
 from stochflow.normalisation import to_signed
 from stochflow.outputs import RECORD, read_record
+from stochflow.rescaling import rescaled
 from stochflow.transforms import repeat_channels
 
 KINDS = ("generated", "target", "source", "truth")
 
+NO_SETTINGS = {"out", "run", "seconds", "training_step", "save_every", "carved", "stochflow_format"}
 FEW_IMAGES = 100  # a side, for an FID
 
 Sets = dict[str, Images]  # by kind
@@ -104,7 +108,10 @@ def note_weak_points(sets: Sets) -> None:
 
 
 def read_sets(folders: dict[str, Path], nodata: str | None = None, pages: str | None = None) -> Sets:
-    """The folders' images on one scale, under that value of --nodata. Sources and truths follow their outputs."""
+    """The folders' images on one scale, under that value of --nodata. Sources and truths follow their outputs.
+
+    If there are sources, the "rescaled" ones are added.
+    """
     home = folders["target"].parent  # what sample.py wrote there has the targets' units, however far off its values
     one_call = (home / RECORD).exists() and all(folder.parent == home for folder in folders.values())
     nodata = nodata or ("none" if one_call else None)
@@ -117,6 +124,8 @@ def read_sets(folders: dict[str, Path], nodata: str | None = None, pages: str | 
             raise UserError(f"{folders[kind]} has one image, and a distribution needs at least two.")
     sets |= {kind: partners(sets["generated"], sets[kind], kind) for kind in ("source", "truth") if kind in sets}
     scaled = on_one_scale(sets, one_call)
+    if "source" in sets:
+        scaled["rescaled"] = signed(rescaled(sets["source"], sets["target"]), sets["target"])
     if sets["target"].dtype != "uint8":
         note("Note: each band is scored with the targets' 0.1 and 99.9 percentiles in it as black and white.")
     note_weak_points(sets)
@@ -126,7 +135,7 @@ def read_sets(folders: dict[str, Path], nodata: str | None = None, pages: str | 
 def make_parser(description: str | None) -> Parser:
     """The flags of metrics.py."""
     flags = Parser(description)
-    flags.add_argument("dir", type=Path, nargs="?", metavar="DIR", help="holds generated/, target/ and source/")
+    flags.add_argument("dirs", type=Path, nargs="*", metavar="DIR", help="each holds generated/, target/ and source/")
     flags.add_argument("--generated", type=Path, help="a folder of outputs")
     flags.add_argument("--target", type=Path, help="a folder of real target images")
     flags.add_argument("--source", type=Path, help="the inputs, under the same names as the outputs")
@@ -144,5 +153,24 @@ def folders_of(output: Path | None, given: dict[str, Path]) -> dict[str, Path]:
         folders["truth"] = folders["target"]
     for kind in ("generated", "target"):
         if kind not in folders | given:
-            raise UserError(f"no {kind} images. Give a folder in which sample.py wrote a split, or --{kind} FOLDER.")
+            where = f" in {output}" if output else ""
+            raise UserError(
+                f"no {kind} images{where}. Give a folder in which sample.py wrote a split, or --{kind} FOLDER."
+            )
     return folders | given
+
+
+def differing_settings(outputs: list[Path]) -> dict[str, dict[str, Any]]:
+    """For each output folder, the options of its "run" and of its "sampling" that another one has set otherwise."""
+    found = {}
+    for output in outputs:
+        record = read_record(output, RECORD)
+        options = read_record(output / record["run"], OPTIONS_FILE) if "run" in record else {}
+        trained = {"steps": record["training_step"]} if "training_step" in record else {}  # it may have gone on since
+        found[str(output)] = {"run": options | trained, "sampling": record}
+
+    def differing(part: str, own: dict[str, Any]) -> dict[str, Any]:
+        others = [parts[part] for parts in found.values()]
+        return {k: v for k, v in own.items() if k not in NO_SETTINGS and any(x.get(k, v) != v for x in others)}
+
+    return {name: {part: differing(part, own) for part, own in parts.items()} for name, parts in found.items()}

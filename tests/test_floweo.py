@@ -63,6 +63,7 @@ def test_a_run_its_output_folder_and_foreign_outputs_are_scored_alike(tmp_path, 
         save_png(exact / f"{path.stem.lower()}.png", read_image(path)[..., 0])
     result = adapted(capsys, run, "--outputs", exact, "--model-steps", 60)
     assert result["adapted"] == result["upper_bound"]
+    assert result["rescaled"]["miou"] < 5  # a negative stays one
     assert result["no_adaptation"]["miou"] < 5 and result["upper_bound"]["miou"] > 95
     sample.main([str(run), "--out", "there", "--steps", "2"])
     assert adapted(capsys, "there", "--model-steps", 60) == adapted(capsys, run, "--steps", 2, "--model-steps", 60)

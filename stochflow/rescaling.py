@@ -1,0 +1,35 @@
+"""Rescaling alone: the control that a translation has to beat.
+
+Each side is normalised by its own statistics, so even an untrained flow gives its sources the targets' brightness
+and contrast. That is often most of the way from doing nothing to a good score.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from stochflow.data import Images
+from stochflow.nodata import where_missing
+from stochflow.normalisation import Scale, denormalise, fit_scale, normalise
+from stochflow.transforms import repeat_channels, rounded
+
+
+def rescaled(sources: Images, targets: Images, scales: dict[str, Scale] | None = None) -> Images:
+    """The sources with the targets' mean and deviation in each channel, and with their channels and number type.
+
+    The statistics are a run's `scales`, or else those of the two sets, measured as training measures them.
+    """
+    start, end = (scales["source"], scales["target"]) if scales else (scale_of(sources), scale_of(targets))
+
+    def read(name: str) -> Tensor:
+        image = sources.read(name)
+        moved = denormalise(repeat_channels(normalise(image[None], start), targets.shape[0])[0], end)
+        return rounded(moved, targets.dtype).masked_fill(where_missing(image), torch.nan)
+
+    return replace(sources, read=read, shape=(targets.shape[0], *sources.shape[1:]), dtype=targets.dtype)
+
+
+def scale_of(images: Images) -> Scale:
+    """A set's statistics. A channel that is no-data throughout counts as constant."""
+    return fit_scale(images.summary.masked_fill(images.summary.isnan().all(dim=1, keepdim=True), 0))
