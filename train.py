@@ -33,6 +33,7 @@ from stochflow.initial_weights import copy_into
 from stochflow.latents import Codec, Latents
 from stochflow.start import open_run
 from stochflow.storage import seed_from
+from stochflow.verdict import image_count, print_verdict
 from stochflow.views import View, draw_view
 
 OT_POOL = 256  # images a side that are coupled in one go: among more candidates, OT finds closer partners
@@ -54,8 +55,7 @@ def train(config: Config) -> Path:
         validation = latents.encode_split(codec, run.validation, run.checkpoint["classes"])
         ema = training_loop(run, codec, training, validation, len(run.checkpoint["classes"]))
         if processes.is_first():
-            if "truth" in run.validation:  # a simulator knows the right answers
-                monitor.print_error_to_truth(translate_validation(run, codec, ema))
+            print_verdict(run, translate_validation(run, codec, ema, image_count(run)), codec, training[1])
             monitor.print_next_steps(run.folder)
     return run.folder
 
@@ -243,12 +243,13 @@ def held_out_losses(model: nn.Module, validation: Sides, config: Config, pool: i
 
 
 def translate_validation(
-    run: runs.Run, codec: Codec, ema: unet.UNet, limit: int | None = None, in_stage_one: bool = False
+    run: runs.Run, codec: Codec, ema: unet.UNet, count: int, in_stage_one: bool = False
 ) -> data.Split:
-    """The validation split, with the translations of its first `limit` sources added as "generated"."""
-    flow, split = sample.make_flow(ema, codec, run.checkpoint, in_stage_one), run.validation
+    """That many images from all over the validation split, with their translations added as "generated"."""
+    flow = sample.make_flow(ema, codec, run.checkpoint, in_stage_one)
     sampler = sample.choose_sampler(flow.options, {})
-    sources = class_labels.assign_to_split(split | {"source": split["source"].first(limit)}, None, sampler.seed)
+    split = {kind: images.spread(count) for kind, images in run.validation.items()}
+    sources = class_labels.assign_to_split(split, None, sampler.seed)
     return split | {"source": sources, "generated": data.concatenate(sample.translate(flow, sampler, sources))}
 
 

@@ -17,8 +17,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from stochflow import cli, image_sets, metrics, plots, storage, tasks, train
+from stochflow import cli, image_sets, metrics, plots, storage, tasks, train, verdict
 from stochflow.data import Images
+from stochflow.score_table import controls
 from stochflow.tasks.published import INJECTIONS
 
 from . import common
@@ -27,21 +28,16 @@ RECIPE = {name: INJECTIONS[name] for name in ("two_stage", "source_noise", "gamm
 STANDARD = {"two_stage": 0.0, "source_noise": 0.0, "gamma_scale": 0.0}
 SEEDS = (0, 1, 2)
 COLUMNS = ("fid", "kid", "mse", "matched", "copied")
-MOST = 512  # images of each kind that `copied` looks at
+MOST = 512  # outputs that `copied` looks at
 
 Measure = Callable[..., dict[str, Any]]  # (changes to the recipe, flags of sample.py) -> scores
 Curves = dict[str, dict[str, dict[Any, float]]]  # panel -> curve -> position -> FID
 
 
-def copied(generated: Images, trained: Images, unseen: Images) -> float:
-    """Given equally many training and unseen targets, the share of outputs whose nearest is a training one.
-
-    It is about a half if the flow makes new images, and 1 if it returns those that it was trained on. Copies count
-    in full only while there are no more training targets than unseen ones: the rest are not looked at.
-    """
-    count, outputs = min(len(trained), len(unseen), MOST), generated.spread(MOST).pixels()
-    old, new = (metrics.pairwise_mse(outputs, x.spread(count).pixels()).amin(dim=1) for x in (trained, unseen))
-    return float((old < new).float().mean())
+def copied(generated: Images, trained: Images) -> float:
+    """The share of outputs that copy any training target, as in the verdict of train.py: about 0 for new images."""
+    batches = (batch.pixels() for batch in trained.batches())
+    return float(verdict.copied(generated.spread(MOST).pixels(), batches).float().mean())
 
 
 def headline(measure: Measure) -> common.Rows:
@@ -50,7 +46,7 @@ def headline(measure: Measure) -> common.Rows:
     for name, changes in {"standard flow": STANDARD, "all three injections": {}}.items():
         found = [measure(changes | {"seed": seed}) for seed in SEEDS]
         rows[name] = {key: [scores[key] for scores in found] for key in COLUMNS}
-    return {"doing nothing": common.doing_nothing(found[0])} | rows
+    return controls(found[0]) | rows
 
 
 def one_left_out(measure: Measure) -> common.Rows:
@@ -104,8 +100,8 @@ def main(argv: Sequence[str]) -> None:
 
     @cache  # the recipe itself is a point of every panel
     def score(folder: Path) -> dict[str, Any]:
-        generated, unseen = (image_sets.read_folder(folder / kind) for kind in ("generated", "target"))
-        return common.scores_of(folder, inception) | {"copied": copied(generated, targets, unseen)}
+        generated = image_sets.read_folder(folder / "generated")
+        return common.scores_of(folder, inception) | {"copied": copied(generated, targets)}
 
     def measure(changes: dict[str, Any], **sampler: object) -> dict[str, Any]:
         options = RECIPE | {"seed": 0} | changes

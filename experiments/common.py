@@ -69,10 +69,6 @@ def scores_of(out: Path, inception: str) -> dict[str, Any]:
     return metrics.score(scored.folders_of(out, {}), inception) | {"nfe": read_record(out, RECORD)["nfe"]}
 
 
-def doing_nothing(scores: dict[str, Any]) -> dict[str, Any]:
-    return {name.removesuffix("_source"): value for name, value in scores.items() if name.endswith("_source")}
-
-
 def markdown(title: str, rows: Rows, columns: Iterable[str] = COLUMNS) -> str:
     """Those of the columns that some row has. A list, with a value for each seed, shows as its mean and range."""
 

@@ -18,14 +18,13 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-from matplotlib.figure import Figure
 from stochflow.floweo import adapt
 
 from stochflow import checkpoints, cli, held_out, image_sets, metrics, plots, privacy, scored, storage, tasks
 from stochflow.cli import UserError
 from stochflow.config import Config, number
 from stochflow.outputs import RECORD, read_record
+from stochflow.score_table import controls
 
 from . import budget, common
 from .ablation import RECIPE, STANDARD
@@ -83,15 +82,10 @@ def draw(path: Path, folders: dict[str, Path]) -> None:
     first = next(iter(folders.values()))
     rows = {"source": first / "source"} | {name: folder / "generated" for name, folder in folders.items()}
     sets = {name: image_sets.read_folder(folder) for name, folder in (rows | {"target": first / "target"}).items()}
-    figure = Figure(figsize=(9, 0.95 * len(sets)))
-    figure.subplots_adjust(0.17, 0.005, 0.995, 0.995, hspace=0.05)
-    for ax, (name, images) in zip(figure.subplots(len(sets)), sets.items(), strict=True):
-        black_white = sets["source" if name == "source" else "target"].black_white
-        ax.imshow(np.concatenate(plots.to_rgb(images.first(plots.COLUMNS).pixels(), black_white), axis=1))
-        ax.text(-0.01, 0.5, name, ha="right", va="center", transform=ax.transAxes)
-        ax.set_axis_off()
+    scales = {name: sets["source" if name == "source" else "target"].black_white for name in sets}
+    shown = {name: plots.Row(images.first(plots.COLUMNS).pixels(), scales[name]) for name, images in sets.items()}
     with privacy.as_private_as({file for images in sets.values() for file in images.paths()}, path):
-        plots.save(figure, path)
+        plots.draw_rows(path, shown, "the same sources through every method")
 
 
 def save(out: Path, results: dict[str, Any]) -> None:
@@ -126,7 +120,9 @@ def table(rows: common.Rows, floor: dict[str, float]) -> str:
         return row.get("downstream", {}).get(case, {})
 
     first = next(iter(rows.values()))
-    ends = {"doing nothing": common.doing_nothing(first) | frozen_model(first, "no_adaptation")}
+    ends = controls(first)
+    ends["doing nothing"] |= frozen_model(first, "no_adaptation")
+    ends["rescaling alone"] |= frozen_model(first, "rescaled")
     ends["real targets"] = floor | frozen_model(first, "upper_bound")
     rows = ends | {name: row | frozen_model(row, "adapted") for name, row in rows.items()}
     return common.markdown("Method", rows, [key for key in common.COLUMNS if key not in ("macc", "f1_macro")])

@@ -2,13 +2,10 @@
 
 from pathlib import Path
 
-import torch.nn.functional as F
-
 from stochflow import cli, plots, provenance, runs
 from stochflow.checkpoints import Checkpoint
 from stochflow.config import Config
 from stochflow.data import Split
-from stochflow.normalisation import to_signed
 from stochflow.plots import COLUMNS as COLUMNS  # how many images a picture shows
 
 
@@ -42,15 +39,6 @@ def draw_losses(run: Path, checkpoint: Checkpoint) -> None:
     plots.draw_losses(run / runs.LOSS_PLOT, losses, checkpoint["held_out_losses"], checkpoint["stage_one"])
 
 
-def print_error_to_truth(validation: Split) -> None:
-    """Print how far the "generated" images and their sources are from the "truth"."""
-    black_white = validation["target"].black_white
-    truth, ours, nothing = (to_signed(validation[k].pixels(), black_white) for k in ("truth", "generated", "source"))
-    truth, ours, nothing = truth.clamp(-1, 1), ours.clamp(-1, 1), nothing.clamp(-1, 1)  # as they would be saved
-    errors = f"{F.mse_loss(ours, truth):.4f}; doing nothing: {F.mse_loss(nothing, truth):.4f}"
-    print(f"MSE to the true counterparts (validation): {errors}")
-
-
 def print_next_steps(run: Path) -> None:
-    print(f"Picture: {run / runs.PICTURE}\nLosses:  {run / runs.LOSS_PLOT}")
+    print(f"Picture: {run / runs.PICTURE}\nLosses:  {run / runs.LOSS_PLOT} and {runs.LOG}")
     print(f"Next:    {cli.command('sample', run, '--out', run / 'test')}")

@@ -1,26 +1,39 @@
 """The two pictures of a run: images side by side, and the losses."""
 
 import io
-from itertools import pairwise
+from collections.abc import Sequence
+from functools import partial
+from itertools import count, pairwise
 from pathlib import Path
+from textwrap import fill, wrap
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from matplotlib.transforms import IdentityTransform
 
 from stochflow import storage
 from stochflow.cli import printable
 from stochflow.data import Images
 from stochflow.normalisation import to_signed
-from stochflow.transforms import rgb_panels
+from stochflow.rescaling import rescaled
+from stochflow.transforms import MOST_PANELS, rgb_panels
 
-COLUMNS = 8
-ROWS = {"source": "source", "generated": "generated", "truth": "true\ncounterpart", "target": "real target\n(unpaired)"}
+COLUMNS, DPI = 8, 100
+CELL, CROP = 128, 256  # pixels: small images are enlarged to about the first, and large ones cropped to the second
+PAGE, MARGIN, GAP = 1400, 125, 3  # pixels: the most for a row's images, for its heading, and between two images
+
+
+class Row(NamedTuple):
+    pixels: torch.Tensor  # (N, C, H, W)
+    black_white: torch.Tensor
+    captions: Sequence[str] = ()
 
 
 def save(figure: Figure, path: Path) -> None:
     content = io.BytesIO()
-    figure.savefig(content, format="png", dpi=100)
+    figure.savefig(content, format="png", dpi=DPI)
     storage.write(path, content.getbuffer())
 
 
@@ -30,25 +43,62 @@ def to_rgb(pixels: torch.Tensor, black_white: torch.Tensor) -> np.ndarray:
     return (127.5 * (panels + 1)).round().byte().permute(0, 1, 3, 4, 2).flatten(1, 2).numpy()
 
 
-def draw_grid(path: Path, rows: dict[str, Images], title: str) -> None:
-    """A row for each kind of image. All but the source are shown on the real targets' scale of brightness."""
-    kinds = [kind for kind in ROWS if kind in rows]
-    heights = [rgb_panels(torch.empty(0, rows[kind].shape[0], 1, 1)).shape[1] for kind in kinds]
-    figure = Figure(figsize=(1.15 * COLUMNS + 1, 1.15 * sum(heights) + 0.4))
-    figure.subplots_adjust(0.1, 0.01, 0.995, 1 - 0.35 / figure.get_figheight(), hspace=0.03)
-    figure.suptitle(title, y=0.985, fontsize=10, parse_math=False)
-    for kind, (ax,) in zip(kinds, figure.subplots(len(kinds), squeeze=False, height_ratios=heights), strict=True):
-        reference = rows["source" if kind == "source" else "target"]
-        unpaired = kind == "target" and not reference.paired  # then a few of each class, and not the first class alone
-        shown = rows[kind].spread(COLUMNS) if unpaired else rows[kind].first(COLUMNS)
-        labels = {"generated": rows["source"].labels, "target": reference.labels}.get(kind, {})
-        for i, (name, image) in enumerate(zip(shown.names, to_rgb(shown.pixels(), reference.black_white), strict=True)):
-            ax.imshow(image, interpolation="nearest", extent=(i, i + 0.97, 0, 0.97 * len(image) / image.shape[1]))
-            ax.text(i + 0.03, 0.03, printable(labels.get(name, ""))[:18], color="white", size=7, parse_math=False)
-        ax.set_xlim(0, COLUMNS)
-        ax.set_axis_off()
-        heading = ROWS["truth" if kind == "target" and reference.paired else kind]
-        ax.text(-0.008, 0.5, heading, ha="right", va="center", transform=ax.transAxes)
+def draw_grid(path: Path, sets: dict[str, Images], title: str) -> None:
+    """A row for each kind of image, and one for the change that no rescaling of the sources could have made.
+
+    All but the sources are shown on the real targets' scale of brightness.
+    """
+    source, generated, target = sets["source"].first(COLUMNS), sets["generated"].first(COLUMNS), sets["target"]
+    black, white = target.black_white
+    change = generated.pixels() - rescaled(source, generated).pixels()
+    rows = {
+        "source": Row(source.pixels(), sets["source"].black_white),
+        "generated": Row(generated.pixels(), target.black_white, classes_of(source)),
+        "change beyond rescaling, x 2 (gray: none)": Row(change, torch.stack([black - white, white - black]) / 4),
+    }
+    if "truth" in sets:
+        rows["true counterpart"] = Row(sets["truth"].first(COLUMNS).pixels(), target.black_white)
+    real = target.first(COLUMNS) if target.paired else target.spread(COLUMNS)  # of every class, and not the first alone
+    heading = "true counterpart" if target.paired else "real target (unpaired)"
+    draw_rows(path, rows | {heading: Row(real.pixels(), target.black_white, classes_of(real))}, title)
+
+
+def classes_of(images: Images) -> list[str]:
+    return [printable(images.labels.get(name, ""))[:18] for name in images.names]
+
+
+def draw_rows(path: Path, rows: dict[str, Row], title: str) -> None:
+    """Rows of images of one size, pixel for pixel: small ones are enlarged, and large ones cropped, never shrunk."""
+    full = next(iter(rows.values())).pixels.shape[2:]
+    top, left = (max(0, side - CROP) // 2 for side in full)
+    height, width = (min(side, CROP) for side in full)
+    zoom = max(1, round(CELL / max(height, width)))
+    down, across = zoom * height + GAP, zoom * width + GAP
+    columns = min(PAGE // across, *(len(row.pixels) for row in rows.values()))
+    if max(full) > CROP:
+        title += f"; the central {width} x {height} px of {full[1]} x {full[0]}"
+    if max(row.pixels.shape[1] for row in rows.values()) > 3 * MOST_PANELS:
+        title += f"; neighbouring bands are averaged into {3 * MOST_PANELS}"
+
+    panels = []  # each is one line of the picture: its heading, its images and their captions
+    for heading, (pixels, black_white, captions) in rows.items():
+        rgb = to_rgb(pixels[:columns, :, top : top + height, left : left + width], black_white)
+        bands = np.array_split(np.arange(pixels.shape[1]), 3 * MOST_PANELS)
+        for i, images in enumerate(np.split(rgb, rgb.shape[1] // height, axis=1)):
+            first, *rest = np.concatenate(bands[3 * i : 3 * i + 3])
+            which = f"\nbands {first} to {rest[-1]}" if rest else f"\nband {first}"
+            panels.append((fill(heading, 16) + which * (pixels.shape[1] > 3), images, captions))
+    lines = wrap(title, (MARGIN + columns * across) // 8)
+    size = MARGIN + columns * across, len(panels) * down + 17 * len(lines) + 10
+    figure = Figure(figsize=(size[0] / DPI, size[1] / DPI), dpi=DPI)
+    text = partial(figure.text, transform=IdentityTransform(), parse_math=False)  # placed in pixels
+    text(size[0] / 2, size[1] - 5, "\n".join(lines), ha="center", va="top", size=9)
+    for y, (heading, images, captions) in zip(count(GAP, down), reversed(panels), strict=False):
+        text(MARGIN - 6, y + down / 2, heading, ha="right", va="center", size=9)
+        for i, image in enumerate(images):
+            figure.figimage(image.repeat(zoom, axis=0).repeat(zoom, axis=1), MARGIN + i * across, y, origin="upper")
+        for i, caption in enumerate(captions[:columns]):
+            text(MARGIN + i * across + 3, y + 4, caption, color="white", size=7)
     save(figure, path)
 
 

@@ -52,7 +52,7 @@ def test_a_comparison_goes_on_where_it_stopped(tmp_path, quick_features, monkeyp
     assert checkpoints.load(tmp_path / "out/cyclegan/run")["step"] == rows["cyclegan"]["steps"]
     assert not (tmp_path / "out/sdedit/run").exists()
     names = re.findall(r"^\| ([a-z ]+) \|", capsys.readouterr().out, re.M)
-    assert names == ["doing nothing", "real targets", "default", "ddib", "sdedit", "cyclegan"]
+    assert names == ["doing nothing", "rescaling alone", "real targets", "default", "ddib", "sdedit", "cyclegan"]
     with pytest.raises(UserError, match="other data, flags or defaults"):
         compare.main([*flags, "--seed", "1"])
     with pytest.raises(UserError, match="needs pairs"):
@@ -71,18 +71,22 @@ def test_pairs_with_masks_are_compared_by_a_frozen_model(tmp_path, quick_feature
     table = capsys.readouterr().out
     miou = {name: float(value) for name, value in re.findall(r"^\| ([a-z ]+) \| ([\d.]+) ", table, re.M)}
     assert table.startswith("| Method | mIoU |")
-    assert miou["doing nothing"] < 20 < 90 < miou["real targets"]  # a source is its target's negative
+    assert (
+        max(miou["doing nothing"], miou["rescaling alone"]) < 20 < 90 < miou["real targets"]
+    )  # a source is its target's negative
     adapt.main(["out/default/run", "--outputs", "out/default", "--json"])
     assert miou["default"] == pytest.approx(json.loads(capsys.readouterr().out)["adapted"]["miou"], abs=0.05)
 
 
-def test_copied_tells_training_images_from_new_ones_whatever_the_sets_sizes():
+def test_copied_looks_at_every_training_image(monkeypatch):
     def images(x):
         return data.in_memory(x, [str(i) for i in range(len(x))], "float32")
 
-    trained, unseen, new = torch.randn(1300, 1, 2, 2, generator=torch.Generator().manual_seed(0)).split([200, 600, 500])
-    assert ablation.copied(images(trained + 1e-3), images(trained), images(unseen)) == 1
-    assert ablation.copied(images(new), images(trained), images(unseen)) == pytest.approx(0.5, abs=0.08)
+    monkeypatch.setattr(data, "VALUES_PER_BATCH", 64 * 199)  # the last batch has fewer images than are compared
+    trained, new = torch.randn(800, 1, 8, 8).split([600, 200])
+    assert ablation.copied(images(trained + 0.1 * torch.randn_like(trained)), images(trained)) == 1
+    assert ablation.copied(images(new), images(trained)) == 0
+    assert ablation.copied(images(new / 10), images(trained)) == 0  # a blur is near to all, and a copy of none
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -70,6 +71,27 @@ def test_scores_of_a_known_change(folder, tmp_path, quick_features, capsys):
     assert result["mse"] == pytest.approx(0.4**2)  # 51 of 255, on a range of 2
     assert result["fid_source"] == pytest.approx(12 * 0.4**2, rel=1e-4)
     assert (result["fid"], result["matched"]) == (pytest.approx(0, abs=1e-9), 1)
+    assert [result[f"{key}_rescaled"] for key in ("fid", "mse", "matched")] == pytest.approx([0, 0.4**2, 1], abs=1e-6)
+
+
+def test_several_folders_share_a_table_that_names_what_differs(run, folder, quick_features, monkeypatch, capsys):
+    other = fit("--data", folder, "--seed", 1, "--steps", 2)
+    for out, source, steps in [("a", run, "1"), ("b", run, "2"), ("c", other, "2")]:
+        sample.main([str(source), "--out", out, "--steps", steps])
+    loads, extractor = [], metrics.feature_extractor
+    monkeypatch.setattr(metrics, "feature_extractor", lambda name: loads.append(name) or extractor(name))
+    both = scores(capsys, "a", "b")
+    assert len(loads) == 1
+    assert both["b"] == scores(capsys, "b") | {"run": {}, "sampling": {"steps": 2, "nfe": 4}}
+    metrics.main(["b", "c"])
+    rows = capsys.readouterr().out.splitlines()[1:]
+    assert [row[:15].strip() for row in rows] == ["doing nothing", "rescaling alone", "b", "c"]
+    assert f"{both['b']['kid']:.4f}" in rows[2] and "seed=1" in rows[3] and "steps=2" in rows[3]
+    assert "batch" not in rows[3]
+    shutil.rmtree(other)
+    assert scores(capsys, "b", "c")["c"]["run"] == {"steps": 2}
+    with pytest.raises(UserError, match="no generated images in d"):
+        metrics.main(["a", "d"])
 
 
 def mean_radius(folder):
@@ -80,7 +102,7 @@ def mean_radius(folder):
 
 
 def test_train_sample_score_on_the_built_in_task(monkeypatch, quick_features, capsys):
-    monkeypatch.setattr(galaxies, "COUNTS", {"train": 256, "val": 4, "test": 24})
+    monkeypatch.setattr(galaxies, "COUNTS", {"train": 256, "val": 32, "test": 24})
     run = fit(
         "--data",
         "galaxies",
@@ -99,12 +121,16 @@ def test_train_sample_score_on_the_built_in_task(monkeypatch, quick_features, ca
     printed = capsys.readouterr()
     assert "simulated" in printed.err
     assert all(text in printed.out for text in ("source noise", "coupling", str(run / "samples.png"), "Next:"))
+    assert re.findall(r"\? +(\w+):", printed.out) == ["yes", "yes", "no"]
+    ours, rescaled = map(float, re.findall(r"radius error +([\d.]+)% +([\d.]+)%", printed.out)[0])
+    assert ours < 0.6 * rescaled
     assert (run / "samples.png").exists() and (run / "loss.png").exists()
     sample.main([str(run), "--out", "out", "--steps", "4"])
     result = scores(capsys, "out")
     assert (result["n_generated"], result["n_target"], result["inception"]) == (24, 24, "standard")
     assert result["fid"] < result["fid_source"]
     assert result["mse_truth"] < result["mse_truth_source"]
+    assert result["psnr_rescaled"] > result["psnr_source"]
     metrics.main(["out", "--inception", "torchvision"])
     assert "not comparable with published FID" in capsys.readouterr().out
     references.main([str(run)])

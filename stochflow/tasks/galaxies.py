@@ -29,6 +29,7 @@ FILTERS = np.array([770.0, 620.0, 480.0])  # i, r and g in nm, shown as red, gre
 FIELD, SEEING = 8.0, 0.4  # arcseconds: the image's side, and the blur's full width at half maximum
 SKY_NOISE = 0.005  # in one pixel of a 32 px image; the centre of a typical disc at z = 0.4 is about 1
 OLD, YOUNG = (4300.0, 0.55), (7800.0, 0.2)  # temperature in kelvin, and the depth of the 400 nm break
+BLACK, STRETCH, SOFTENING = 12, 58, 0.06  # of the pictures: see `photograph`
 
 
 @dataclass(frozen=True)
@@ -89,8 +90,27 @@ def light(galaxy: Galaxy, z: float, size: int) -> np.ndarray:
 
 def photograph(flux: np.ndarray, draw: str) -> Images:
     """To 8 bits through the asinh stretch that surveys use for their colour pictures."""
-    pixels = (12 + 58 * np.arcsinh(flux / 0.06)).round().clip(0, 255)
+    pixels = (BLACK + STRETCH * np.arcsinh(flux / SOFTENING)).round().clip(0, 255)
     return simulated(torch.from_numpy(pixels).float(), draw, NEAR, SHIFT, FILTERS, FIELD, SEEING, SKY_NOISE, OLD, YOUNG)
+
+
+def errors(images: torch.Tensor, truth: torch.Tensor) -> dict[str, float]:
+    """The mean errors of a batch of pictures: in their pixels, which mostly tell of colour, and in what is measured."""
+    (radius, flux, colour), (true_radius, true_flux, true_colour) = measure(images), measure(truth)
+    found = {"radius": radius / true_radius - 1, "flux": flux / true_flux - 1, "colour": colour - true_colour}
+    found["mse_truth"] = ((images - truth) / 127.5).square()
+    return {name: float(error.abs().mean()) for name, error in found.items()}
+
+
+def measure(pictures: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Each galaxy's flux-weighted radius in pixels, its total flux, and its g - i colour in magnitudes."""
+    flux = SOFTENING * ((pictures - BLACK) / STRETCH).sinh()  # `photograph`, undone
+    axis = torch.arange(flux.shape[-1]) - (flux.shape[-1] - 1) / 2
+    distance = axis.hypot(axis[:, None])
+    corners = distance > len(axis) / 2  # they show the sky, whose level a translation may have moved
+    flux = flux[..., ~corners] - flux[..., corners].mean(dim=2, keepdim=True)
+    i, r, g = flux.sum(dim=2).clamp(min=SKY_NOISE).T
+    return flux.sum(dim=1) @ distance[~corners] / (i + r + g), i + r + g, 2.5 * (i / g).log10()
 
 
 def load(config: Config) -> Dataset:

@@ -1,0 +1,111 @@
+"""What a run shows of itself: the rescaling control, the verdict, the pictures and the log."""
+
+import csv
+import os
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import fit, make_folder, stop_after
+from PIL import Image
+
+from stochflow import checkpoints, data, plots, train, verdict
+from stochflow.rescaling import rescaled
+from stochflow.tasks import galaxies
+
+
+def images(x, dtype="float32"):
+    return data.in_memory(x, [str(i) for i in range(len(x))], dtype)
+
+
+@pytest.mark.parametrize(("channels", "target_channels"), [(1, 3), (3, 1), (2, 5)])
+def test_rescaling_gives_each_channel_the_targets_mean_and_deviation(channels, target_channels):
+    source = 4 * torch.rand(20, channels, 8, 8) - 20
+    source[0, 0, :2] = torch.nan
+    target = (
+        (torch.rand(30, target_channels, 8, 8) + 1) * 9000 * torch.arange(1, target_channels + 1)[:, None, None] / 2
+    )
+    x = rescaled(images(source), images(target.round(), "uint16")).pixels()
+    assert x[0, :, :2].isnan().all() and x.isnan().sum() == 16 * target_channels
+    assert x[1:].equal(x[1:].round())
+    for ours, theirs in zip(*(torch.std_mean(z, dim=(0, 2, 3)) for z in (x[1:], target)), strict=True):
+        assert torch.allclose(ours, theirs, rtol=0.02)
+    assert rescaled(images(source * torch.nan), images(target)).pixels().isnan().all()
+
+
+def test_only_a_real_change_of_texture_counts_as_closer():
+    def noise(count):
+        return 0.3 * torch.randn(count, 1, 12, 12)
+
+    def smooth(count):
+        return 3 * F.avg_pool2d(F.pad(noise(count), [1] * 4, "circular"), 3, 1)  # of the same deviation
+
+    control, target = noise(64), smooth(64)
+    target[:, :, 0, :3] = torch.nan
+    assert verdict.closer(smooth(64), control, target).startswith("yes")
+    assert verdict.closer(control + 0.01 * noise(64), control, target).startswith("no")
+    assert verdict.closer(noise(16), noise(16), noise(16)).startswith("too few")
+
+
+def test_outputs_are_recognised_by_their_own_source_or_partner():
+    source = torch.randn(40, 3, 8, 8) + 5 * torch.randn(3, 8, 8)
+    assert verdict.kept(source / 2 + 1, source).startswith("yes: 100%")
+    assert verdict.kept(source.roll(1, dims=0), source).startswith("no: 0%")
+    assert verdict.kept(-source, source, -source) == "yes: 100% are most like their own, against 0% for rescaling"
+
+
+def test_a_few_steps_get_no_good_verdict_and_turned_copies_are_found(tmp_path, monkeypatch, capsys):
+    root = make_folder(tmp_path / "data", train=40, test=2)
+    for path in root.glob("train?/[23]?.png"):
+        os.renames(path, root / path.parent.name.replace("train", "val") / path.name)
+    flags = ["--data", root, "--vae", "none", "--flips"]
+    fit(*flags)
+    assert re.findall(r"\? +(yes)?", capsys.readouterr().out) == ["", "yes", ""]
+
+    def copying(run, *_):
+        split = {side: x.first(16) for side, x in run.validation.items()}
+        return split | {"generated": images(run.dataset["train"]["target"].spread(16).pixels().flip(-1), "uint8")}
+
+    monkeypatch.setattr(train, "translate_validation", copying)
+    fit(*flags)
+    assert "yes: 100%, against 0% for unseen targets (searched all 20)" in capsys.readouterr().out
+
+
+def test_a_galaxy_is_measured_as_it_was_drawn():
+    light = galaxies.light(galaxies.draw_galaxy(np.random.default_rng(0)), 0.6, 32)
+    picture, bluer, hazy = (
+        galaxies.photograph(x[None], "").pixels() for x in (light, light * [[[1]], [[1]], [[2]]], light + 0.02)
+    )
+    assert float(galaxies.measure(picture)[1]) == pytest.approx(light.sum(), rel=0.1)
+    assert galaxies.errors(bluer, picture)["colour"] == pytest.approx(2.5 * np.log10(2), abs=0.03)
+    assert galaxies.errors(hazy, picture)["radius"] < 0.03
+
+
+def test_the_log_has_every_step_once_after_a_resume(folder, tmp_path, capsys):
+    flags = ["--data", folder, "--out", "run", "--vae", "none", "--two-stage", 0.5]
+    stop_after(4, fit, *flags)
+    assert len((tmp_path / "run/log.csv").read_text().splitlines()) == 1 + 4
+    checkpoint = checkpoints.load(fit(*flags))
+    rows = list(csv.DictReader((tmp_path / "run/log.csv").read_text().splitlines()))
+    assert [float(row["v_loss"]) for row in rows] == pytest.approx(checkpoint["losses"][:, 0].tolist(), rel=1e-5)
+    held_out = {int(row["step"]): float(row["held_out_eta_loss"]) for row in rows if row["held_out_v_loss"]}
+    assert held_out == pytest.approx({step: checkpoint["held_out_losses"][step][1] for step in (3, 6)}, rel=1e-5)
+    assert "too few to tell" in capsys.readouterr().out
+
+
+def test_a_picture_shows_large_images_pixel_for_pixel_and_a_change_in_the_last_band(tmp_path):
+    source = torch.randint(100, (2, 4, 300, 260)).float()
+    generated = 2 * source + 20
+    generated[:, 3, 140:160, 120:140] = 255
+    sets = {"source": images(source, "uint8"), "generated": images(generated, "uint8")}
+    sets["target"] = replace(sets["generated"], labels={"0": r"$\no$"})
+    plots.draw_grid(tmp_path / "grid.png", sets, "title")
+    picture, step = np.asarray(Image.open(tmp_path / "grid.png"))[..., :3], plots.CROP + plots.GAP
+    assert picture.shape[1] == plots.MARGIN + 2 * step
+    panels = picture[-8 * step :, plots.MARGIN :].reshape(8, step, 2 * step, 3)[:, : plots.CROP, : plots.CROP]
+    assert np.array_equal(panels[0], source[0, :3, 22:278, 2:258].permute(1, 2, 0))
+    assert np.abs(panels[4] - 127.5).max() < 1
+    assert panels[5, 120:136, 120:136].min() > 170 and np.abs(panels[5, :100] - 127.5).max() < 20
