@@ -243,12 +243,12 @@ def held_out_losses(model: nn.Module, validation: Sides, config: Config, pool: i
 
 
 def translate_validation(
-    run: runs.Run, codec: Codec, ema: unet.UNet, count: int, in_stage_one: bool = False
+    run: runs.Run, codec: Codec, ema: unet.UNet, limit: int, in_stage_one: bool = False
 ) -> data.Split:
-    """That many images from all over the validation split, with their translations added as "generated"."""
+    """At most `limit` images from all over the validation split, with their translations added as "generated"."""
     flow = sample.make_flow(ema, codec, run.checkpoint, in_stage_one)
     sampler = sample.choose_sampler(flow.options, {})
-    split = {kind: images.spread(count) for kind, images in run.validation.items()}
+    split = {kind: images.spread(limit) for kind, images in run.validation.items()}
     sources = class_labels.assign_to_split(split, None, sampler.seed)
     return split | {"source": sources, "generated": data.concatenate(sample.translate(flow, sampler, sources))}
 
