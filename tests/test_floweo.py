@@ -145,10 +145,11 @@ def test_the_users_own_exported_model_sees_the_targets_units(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_the_ablations_make_all_three_tables(tmp_path, narrow_published, quick_features, capsys):
+def test_the_ablations_make_all_three_tables(tmp_path, narrow_published, quick_features, monkeypatch, capsys):
+    monkeypatch.setitem(ablations.TUNED_DECODER, "vae_steps", 4)
     ablations.main([*TINY, "--data", str(make_pairs(tmp_path / "data", side=16)), "--out", "out"])
     tables = json.loads((tmp_path / "out/results.json").read_text())
-    assert {title: len(rows) for title, rows in tables.items()} == {"Coupling": 5, "Time grid": 6, "Decoder": 2}
+    assert {title: len(rows) for title, rows in tables.items()} == {"Coupling": 6, "Time grid": 6, "Decoder": 2}
     assert tables["Coupling"]["paired"] == tables["Time grid"]["sigmoid, 50 steps"] != tables["Coupling"]["ot"]
     assert capsys.readouterr().out.startswith("| Coupling | mIoU | mAcc | FID |")
     assert (tmp_path / "out/pairings.png").exists()
