@@ -43,6 +43,9 @@ def beta(t: Tensor) -> tuple[Tensor, Tensor]:
     return t, torch.ones_like(t)
 
 
+PATHS: dict[str, tuple[Schedule, Schedule]] = {"linear": (alpha, beta)}  # --path chooses; a fork can add others
+
+
 # The three shapes of gamma in Equation 13, at scale a = 1, each with its derivative.
 
 
@@ -90,9 +93,12 @@ def perturb_source(x0: Tensor, source_z: Tensor, epsilon: float, in_stage_one: b
     return source_z if in_stage_one else x0 + epsilon * source_z  # Equations 4 and 6
 
 
-def interpolate(x0: Tensor, x1: Tensor, z: Tensor, t: Tensor, gamma: Schedule) -> tuple[Tensor, Tensor]:
+def interpolate(
+    x0: Tensor, x1: Tensor, z: Tensor, t: Tensor, gamma: Schedule, path: str = "linear"
+) -> tuple[Tensor, Tensor]:
     """Injection 3: the point x_t on the noisy path from x0 to x1, and the path's velocity there."""
     t = t.reshape(-1, *[1] * (x0.ndim - 1))  # (B,) -> (B, 1, ...), one time for all of an item
+    alpha, beta = PATHS[path]
     (a, a_dot), (b, b_dot), (g, g_dot) = alpha(t), beta(t), gamma(t)
     x_t = a * x0 + b * x1 + g * z  # Equation 8
     velocity = a_dot * x0 + b_dot * x1 + g_dot * z  # Algorithm 1, line 19 (line 7 lacks the dot on beta)
@@ -133,15 +139,24 @@ def drop_labels(label: Tensor) -> Tensor:
     return label.masked_fill(torch.rand(len(label), device=label.device) < LABEL_DROPOUT, NO_LABEL)
 
 
+# How much the errors at time t count. Any positive weight has the same best v and eta, and only directs the effort.
+WEIGHTINGS: dict[str, Callable[[Tensor], Tensor]] = {"uniform": torch.ones_like}
+
+
+def loss_weight(t: Tensor, valid: Tensor, weighting: str = "uniform") -> Tensor:
+    """The weight of each position's error: that of its time t, or 0 where `valid` says that an image has no data."""
+    return valid * WEIGHTINGS[weighting](t).reshape(-1, *[1] * (valid.ndim - 1))
+
+
 def losses(
-    model: Model, x_t: Tensor, t: Tensor, label: Tensor, velocity: Tensor, z: Tensor, valid: Tensor | float = 1
+    model: Model, x_t: Tensor, t: Tensor, label: Tensor, velocity: Tensor, z: Tensor, weight: Tensor | float = 1
 ) -> Tensor:
     """The model's two mean squared errors, as a tensor (2,): of v to the path's velocity, and of eta to its noise z.
 
-    `valid` is 0 where an image has no data, which then teaches nothing.
+    Each squared error is multiplied by its `weight` before the mean is taken.
 
     eta learns +E[z | x_t], as in Algorithm 1, so the score is -eta / gamma. Section 3.3 defines eta with the
     other sign, under which the SDE of Equation 12 would spread the samples out.
     """
     v, eta = model(x_t, t, label)
-    return torch.stack([(valid * (v - velocity) ** 2).mean(), (valid * (eta - z) ** 2).mean()])  # Equations 9 and 11
+    return torch.stack([(weight * (v - velocity) ** 2).mean(), (weight * (eta - z) ** 2).mean()])  # Equations 9 and 11

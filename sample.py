@@ -14,7 +14,7 @@ distribution, so both equations end at the same target distribution. NFE counts 
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from math import pi
@@ -23,7 +23,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stochflow import interpolants, unet, vae
 
@@ -49,6 +49,14 @@ from stochflow.sampling_options import given_options, make_parser, resolve_optio
 
 Field = Callable[[Tensor, Tensor], Tensor]  # (x, t) -> dx/dt, where t is a scalar
 Noise = Callable[[Tensor], Tensor]  # x -> a standard normal draw of the same shape
+
+# The options that name an entry of a table. A run stores the names, and a fork adds entries.
+CHOICES: dict[str, Collection[str]] = {
+    "gamma": interpolants.GAMMAS,
+    "path": interpolants.PATHS,
+    "weighting": interpolants.WEIGHTINGS,
+    "network": unet.NETWORKS,
+}
 
 SDE_MARGIN = 1e-3  # no diffusion this close to the ends, where 1 / gamma diverges (appendix D.3)
 
@@ -280,24 +288,25 @@ def guided(model: interpolants.Model, x: Tensor, t: Tensor, label: Tensor, w: fl
 def load(run: str | Path) -> Flow:
     """The trained flow in a run folder. It needs checkpoint.pt and any autoencoder.pt, and none of the images."""
     checkpoint = checkpoints.load_for_sampling(Path(run))
-    model = unet.UNet(**checkpoint["unet"])
+    checkpoints.require_known(checkpoint["options"], {name: CHOICES[name] for name in ("gamma", "network")})
+    model = unet.NETWORKS[checkpoint["options"]["network"]](**checkpoint["unet"])
     model.load_state_dict(checkpoint["ema"])
     saved = runs.load_autoencoder(Path(run), checkpoint)
     codec = latents.load_codec(checkpoint["codec"], vae.build(saved) if saved else None)
     return make_flow(devices.place(model), codec, checkpoint)
 
 
-def make_flow(model: unet.UNet, codec: Codec, checkpoint: Checkpoint, in_stage_one: bool = False) -> Flow:
+def make_flow(model: nn.Module, codec: Codec, checkpoint: Checkpoint, in_stage_one: bool = False) -> Flow:
     """The flow of a network, with the noises that the checkpoint says it was trained under."""
     options = checkpoint["options"]
     gamma = interpolants.make_gamma(options["gamma"], options["gamma_scale"])
     # The paper's sigma suits a = 1. Under a smaller gamma it would shake points out of where the score was learned.
     sigma_scale = min(options["gamma_scale"], 1)
-    local = model.local_gain is not None and isinstance(codec.vae, vae.LinearAutoencoder | None)
+    local = isinstance(codec.vae, vae.LinearAutoencoder | None)  # a trained autoencoder looks at the whole image
     return Flow(
         model, codec, gamma, options["source_noise"], in_stage_one, sigma_scale,
         checkpoint["classes"], checkpoints.domains(checkpoint), options, checkpoint["step"],
-        period=codec.factor * 2 ** len(model.shrink) if local else 0,
+        period=codec.factor * getattr(model, "period", 0) if local else 0,
     )  # fmt: skip
 
 

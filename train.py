@@ -25,7 +25,21 @@ from torch import Tensor, nn
 from stochflow import interpolants, sample, unet, vae
 
 # isort: split
-from stochflow import class_labels, cli, data, devices, latents, loop, monitor, nodata, optim, processes, runs, tasks
+from stochflow import (
+    checkpoints,
+    class_labels,
+    cli,
+    data,
+    devices,
+    latents,
+    loop,
+    monitor,
+    nodata,
+    optim,
+    processes,
+    runs,
+    tasks,
+)
 from stochflow.autoencoders import TrainingImages
 from stochflow.checkpoints import CodecState
 from stochflow.config import Config, make_parser
@@ -50,6 +64,7 @@ Pool = tuple[Tensor, Tensor, View]  # the indices of some sources and as many ta
 def train(config: Config) -> Path:
     """From image files to a finished run, whose folder is returned. The rest of this file follows in this order."""
     with processes.joined(), open_run(config) as run:  # reads the images, and the checkpoint if there is one
+        checkpoints.require_known(run.checkpoint["options"], sample.CHOICES)
         codec = prepare_codec(run)
         training = latents.encode_split(codec, run.dataset["train"], run.checkpoint["classes"], run.config.flips)
         validation = latents.encode_split(codec, run.validation, run.checkpoint["classes"])
@@ -81,7 +96,7 @@ def fit_codec(run: runs.Run) -> CodecState:
     return latents.fit_codec(scales, run.channels, autoencoder, split, whitening, run.initial).state()
 
 
-def training_loop(run: runs.Run, codec: Codec, training: Sides, validation: Sides, classes: int) -> unet.UNet:
+def training_loop(run: runs.Run, codec: Codec, training: Sides, validation: Sides, classes: int) -> nn.Module:
     """Train the UNet from the checkpoint's step to --steps, and return the moving average of its weights."""
     config, checkpoint = run.config, run.checkpoint
     if "unet" not in checkpoint:  # a new run
@@ -89,13 +104,15 @@ def training_loop(run: runs.Run, codec: Codec, training: Sides, validation: Side
         shape = run.initial["unet"] if run.initial else unet.architecture(channels, size, config.width)
         checkpoint["unet"] = shape | {"classes": classes}
     torch.manual_seed(seed_from(config.seed, "weights"))
-    model = devices.place(unet.UNet(**checkpoint["unet"]))
+    model = devices.place(unet.NETWORKS[config.network](**checkpoint["unet"]))
     if run.initial:  # --init names a run to start from
         copy_into(model, run.initial, checkpoint["classes"])
     ema = copy.deepcopy(model)
     optimiser = make_optimiser(model, config)
     network = devices.compiled(processes.distributed(model), config.steps)  # the same weights; on one CPU, `model`
-    cli.note(f"UNet of {sum(p.numel() for p in model.parameters()):,} parameters, on {devices.pick()}")
+    cli.note(
+        f"{type(model).__name__} of {sum(p.numel() for p in model.parameters()):,} parameters, on {devices.pick()}"
+    )
 
     first_step, stage_one_steps = checkpoint["step"], checkpoint["stage_one"]  # the second is 0 without --two-stage
     # Room for the two losses of each step to come.
@@ -184,8 +201,7 @@ def training_step(
     network: nn.Module, optimiser: torch.optim.AdamW, batch: Batch, config: Config, step: int, in_stage_one: bool
 ) -> Tensor:
     """One update of the weights on a coupled batch. Returns its v loss and its eta loss."""
-    x0, x1, label, valid = batch
-    noisy = (*noisy_batch(x0, x1, label, config, in_stage_one), valid)
+    noisy = weighted_batch(batch, config, in_stage_one)
     total = torch.zeros(2, device=devices.pick())
     for part in processes.micro_batches(network, noisy, config.accumulate):  # by default, the whole batch at once
         with devices.mixed_precision():
@@ -199,6 +215,13 @@ def training_step(
     return processes.mean(total)
 
 
+def weighted_batch(batch: Batch, config: Config, in_stage_one: bool) -> tuple[Tensor, ...]:
+    """All that `interpolants.losses` takes: the noisy batch, and the weight of each position's error."""
+    x0, x1, label, valid = batch
+    x_t, t, label, velocity, z = noisy_batch(x0, x1, label, config, in_stage_one)
+    return x_t, t, label, velocity, z, interpolants.loss_weight(t, valid, config.weighting)
+
+
 def noisy_batch(
     x0: Tensor, x1: Tensor, label: Tensor, config: Config, in_stage_one: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -208,7 +231,8 @@ def noisy_batch(
     """
     x0 = interpolants.perturb_source(x0, torch.randn_like(x0), config.source_noise, in_stage_one)
     t, z = interpolants.draw_times(x0, early=config.times == "early"), torch.randn_like(x0)
-    x_t, velocity = interpolants.interpolate(x0, x1, z, t, interpolants.make_gamma(config.gamma, config.gamma_scale))
+    gamma = interpolants.make_gamma(config.gamma, config.gamma_scale)
+    x_t, velocity = interpolants.interpolate(x0, x1, z, t, gamma, config.path)
     eta_target = z if config.gamma_scale else 0 * z  # without gamma, x_t says nothing of z
     return x_t, t, interpolants.drop_labels(label), velocity, eta_target
 
@@ -235,15 +259,15 @@ def held_out_losses(model: nn.Module, validation: Sides, config: Config, pool: i
     if config.coupling == "grouped":  # a small split may lack a group's sources
         config = replace(config, coupling="independent")
     losses = []
-    for x0, x1, label, valid in coupled_batches(*validation, config, draw_epoch(*validation, config, pool, epoch=0)):
-        noisy = (*noisy_batch(x0, x1, label, config, in_stage_one), valid)
+    for batch in coupled_batches(*validation, config, draw_epoch(*validation, config, pool, epoch=0)):
+        noisy = weighted_batch(batch, config, in_stage_one)
         with devices.mixed_precision():
             losses.append(interpolants.losses(model, *noisy))
     return torch.stack(losses).mean(dim=0).tolist()
 
 
 def translate_validation(
-    run: runs.Run, codec: Codec, ema: unet.UNet, limit: int, in_stage_one: bool = False
+    run: runs.Run, codec: Codec, ema: nn.Module, limit: int, in_stage_one: bool = False
 ) -> data.Split:
     """At most `limit` images from all over the validation split, with their translations added as "generated"."""
     flow = sample.make_flow(ema, codec, run.checkpoint, in_stage_one)
@@ -255,7 +279,7 @@ def translate_validation(
 
 def parser(description: str | None = __doc__, without: Container[str] = ()) -> cli.Parser:
     """The flags of a training run, which stochflow/config.py lists, less the options named in `without`."""
-    return make_parser(description, list(tasks.TASKS), list(interpolants.GAMMAS), without)
+    return make_parser(description, list(tasks.TASKS), sample.CHOICES, without)
 
 
 def main(argv: Sequence[str]) -> Path:

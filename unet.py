@@ -6,7 +6,7 @@ fields share all of this, and differ in one last convolution.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -116,6 +116,7 @@ class UNet(nn.Module):
         self.eta_head = zero_init(nn.Conv2d(width, channels, 1 if local else 3, padding="same"))
         self.gains = zero_init(nn.Linear(c_time, 2 * channels))
         self.local_gain = zero_init(nn.Conv2d(width, channels, 1)) if local else None
+        self.period = 2 ** len(pairs) if local else 0  # a shift of x by this much only shifts the answer; tiling asks
 
     def forward(self, x: Tensor, t: Tensor, label: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """x is (B, channels, H, W), of any H and W. t is (B,), or one time for the whole batch. label is (B,)."""
@@ -137,6 +138,9 @@ class UNet(nn.Module):
         if self.local_gain is not None:  # lets the flow sharpen an edge here and flatten the ground there
             v_gain = v_gain + 2 * self.local_gain(h).tanh()  # bounded, or a bright star could grow without limit
         return self.v_head(h) + v_gain * x, self.eta_head(h) + eta_gain * x
+
+
+NETWORKS: dict[str, Callable[..., nn.Module]] = {"unet": UNet}  # --network chooses; a fork can add others
 
 
 def run_blocks(level: nn.Module, h: Tensor, time: Tensor) -> Tensor:

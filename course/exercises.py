@@ -28,7 +28,8 @@ EXERCISES = {
     "1.2": Exercise("interpolants.py", "sqrt sin2 quadratic", "The slopes need the chain rule: mind each pi and 2."),
     "1.3": Exercise(
         "interpolants.py", "interpolate",
-        "The velocity is the slope of all three terms, gamma z too. Reshape t, so that each item has one time.",
+        "The velocity is the slope of all three terms, gamma z too. Reshape t, so that each item has one time. "
+        "PATHS[path] gives alpha and beta.",
         needs="1.1",
     ),
     "1.4": Exercise("interpolants.py", "losses", "Stack two mean squared errors: v to the velocity, then eta to +z."),

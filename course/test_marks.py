@@ -61,7 +61,7 @@ def test_1_4():
     found = interpolants.losses(model, x_t, t, label, velocity, z)
     close(found, torch.tensor([4.0, 9.0]), msg=f"errors of 2 in v and -3 in eta should give (4, 9), not {found}")
     found = interpolants.losses(model, x_t, t, label, velocity, z, torch.tensor([1.0, 0, 0, 0]).view(4, 1, 1, 1))
-    close(found, torch.tensor([1.0, 2.25]), msg="multiply the squared errors by `valid`, and then take their mean")
+    close(found, torch.tensor([1.0, 2.25]), msg="multiply the squared errors by `weight`, and then take their mean")
     assert found.requires_grad, "the losses must keep their gradients"
 
 

@@ -1,6 +1,6 @@
 """checkpoint.pt: what it holds, and saving and loading it. Its keys change only with a migration."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
@@ -81,6 +81,13 @@ def load_for_sampling(run: Path) -> Checkpoint:
     provenance.note_changes(run, checkpoint["code"])
     checkpoint["domains"] = checkpoint["domains"] or migrations.recover_domains(run, checkpoint)
     return checkpoint
+
+
+def require_known(options: Options, choices: Mapping[str, Collection[str]]) -> None:
+    """Refuse a run that a fork made with a schedule, path, weighting or network of its own."""
+    for name, known in choices.items():
+        if options[name] not in known:
+            raise UserError(f"this run has --{name} {options[name]}, which this code lacks. Use the fork that made it.")
 
 
 def domains(checkpoint: Checkpoint) -> dict[str, Domain]:

@@ -7,7 +7,7 @@ validation splits (docs/results.md); the paper's values are given in the help.
 import argparse
 import math
 import re
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -162,6 +162,10 @@ class Config:
     save_every: int = option(250, "steps between checkpoints", type=COUNT)
     seed: int = option(0, "seed of the flow's weights, batches and noise", type=number(int, 0))
 
+    path: str = option("linear", "alpha and beta, from interpolants.PATHS")
+    weighting: str = option("uniform", "the loss's weight over time, from interpolants.WEIGHTINGS")
+    network: str = option("unet", "the network, from unet.NETWORKS")
+
     # What sample.py uses unless told otherwise. A preset may set them; they have no flags here.
     solver: str = "midpoint"
     solver_steps: int = 4
@@ -180,11 +184,14 @@ class Config:
 
 # How --help groups the flags: the usual ones first, and then each section from the field that begins it.
 USUAL, USUAL_OPTIONS = "what most runs need", ("data", "out", "size", "patch", "paired", "two_stage")
-SECTIONS = {"root": "the images", "two_stage": "the method", "vae": "the autoencoder", "init": "training"}
+SECTIONS = {
+    "root": "the images", "two_stage": "the method", "vae": "the autoencoder", "init": "training",
+    "path": "for forks, which add choices (docs/forking.md)",
+}  # fmt: skip
 
 
 def make_parser(
-    description: str | None, tasks: Sequence[str], gammas: Sequence[str], without: Container[str]
+    description: str | None, tasks: Sequence[str], choices: Mapping[str, Collection[str]], without: Container[str]
 ) -> Parser:
     """A flag for each field of Config. It returns only those that were typed, so that a preset can fill in the rest."""
     flags = Parser(description)
@@ -193,7 +200,7 @@ def make_parser(
     group = groups[USUAL]
     for f in (f for f in fields(Config) if f.metadata):
         group = groups[SECTIONS[f.name]] if f.name in SECTIONS else group
-        flag: dict[str, Any] = dict(f.metadata) | ({"choices": gammas} if f.name == "gamma" else {})
+        flag: dict[str, Any] = dict(f.metadata) | ({"choices": list(choices[f.name])} if f.name in choices else {})
         flag["help"] = flag["help"].format(tasks=", ".join(tasks)) + (
             f" (default: {f.default})" if f.default and "default" not in flag["help"] else ""
         )

@@ -13,13 +13,14 @@ from stochflow.config import Config
 
 
 def with_autoencoder(config: Config) -> Config:
-    """The options with the autoencoder of the run that --init names, if it names one."""
+    """The options with the autoencoder and the kind of network of the run that --init names, if it names one."""
     if not config.init:
         return config
-    if typed := config.typed & {"vae", "vae_steps", "vae_width", "width"}:
+    if typed := config.typed & {"vae", "vae_steps", "vae_width", "width", "network"}:
         raise UserError(f"--init takes its networks from that run. Leave out --{min(typed).replace('_', '-')}.")
-    in_pixels = checkpoints.load(Path(config.init))["options"]["vae"] == "none"
-    return replace(config, vae="none" if in_pixels else str(Path(config.init, runs.AUTOENCODER)), vae_steps=0)
+    options = checkpoints.load(Path(config.init))["options"]
+    vae = "none" if options["vae"] == "none" else str(Path(config.init, runs.AUTOENCODER))
+    return replace(config, vae=vae, vae_steps=0, network=options["network"])
 
 
 def load(run: str, channels: int) -> Checkpoint:

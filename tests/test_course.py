@@ -25,7 +25,7 @@ MISTAKES = [
     ("1.3", " + g_dot * z", ""),
     ("1.3", "t.reshape(-1, *[1] * (x0.ndim - 1))", "t"),
     ("1.4", "(eta - z)", "(eta + z)"),
-    ("1.4", "valid * (v", "(v"),
+    ("1.4", "weight * (v", "(v"),
     ("2.1", "x + (s - t) * v(x, t)", "x + v(x, t) / (len(grid) - 1)"),
     ("2.2", "(slope + v(x + (s - t) * slope, s)) / 2", "slope"),
     ("2.2", "v(x + (s - t) * slope, s)", "v(x + (s - t) * slope, t)"),

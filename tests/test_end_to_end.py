@@ -15,7 +15,7 @@ import torch
 from conftest import ROOT, TINY, contents, fit, save_png
 
 from course import __main__ as course
-from stochflow import cli, devices, metrics, read_image, sample, train
+from stochflow import UserError, checkpoints, cli, devices, metrics, read_image, sample, train
 
 
 def call(*command, **options):
@@ -105,9 +105,10 @@ def test_a_short_run_beats_doing_nothing_on_real_galaxies(tmp_path):
 def test_the_forking_guide_works_as_written(tmp_path):
     course.main(["fork", "--only", "4"])
     guide = (ROOT / "docs/forking.md").read_text()
-    schedule, solver, dataset = re.findall(r"```python\n(.*?)```", guide, re.S)
-    for name, table, lines in [("interpolants.py", "GAMMAS", schedule), ("sample.py", "ODE_SOLVERS", solver)]:
-        path = tmp_path / "fork" / name
+    *changes, dataset, vectors = re.findall(r"```python\n(.*?)```", guide, re.S)
+    for lines in changes:
+        table = re.search(r"^(\w+)\[", lines, re.M)[1]
+        path = tmp_path / "fork" / {"NETWORKS": "unet.py", "ODE_SOLVERS": "sample.py"}.get(table, "interpolants.py")
         path.write_text(re.sub(rf"^{table}\b.*\n", rf"\g<0>{lines}", path.read_text(), count=1, flags=re.M))
     (tmp_path / "fork/stochflow/tasks/daynight.py").write_text(dataset)
     for i in range(20):
@@ -118,3 +119,16 @@ def test_the_forking_guide_works_as_written(tmp_path):
     call(sys.executable, *sampling, cwd="fork", check=True)
     assert json.loads((tmp_path / "fork/runs/daynight/test/sampling.json").read_text())["nfe"] == 20
     assert read_image(next(tmp_path.glob("fork/runs/daynight/test/generated/*"))).mean() < 60
+    with pytest.raises(UserError, match="--gamma late, which this code lacks"):
+        sample.load(tmp_path / "fork/runs/daynight")
+
+    checkpoint = checkpoints.load(tmp_path / "fork/runs/daynight")
+    assert {name.split(".")[0] for name in checkpoint["ema"]} == {"layers"}
+    for flag, default in [("--path", "linear"), ("--weighting", "uniform")]:  # each is stored, and changes the loss
+        assert checkpoint["options"][flag[2:]] != default
+        call(sys.executable, *training, *TINY, flag, default, "--out", default, cwd="fork", check=True)
+        assert not checkpoints.load(tmp_path / "fork" / default)["losses"].allclose(checkpoint["losses"], rtol=0.01)
+
+    exec(vectors, found := {})
+    torch.testing.assert_close(found["moved"].mean(0), found["targets"].mean(0), atol=0.25, rtol=0)
+    torch.testing.assert_close(found["moved"].std(0), found["targets"].std(0), atol=0.1, rtol=0)

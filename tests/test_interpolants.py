@@ -1,14 +1,14 @@
-from itertools import permutations
+from itertools import chain, permutations
 
 import pytest
 import torch
-from stochflow.interpolants import GAMMAS, alpha, beta, interpolate, make_gamma, perturb_source
+from stochflow.interpolants import GAMMAS, PATHS, interpolate, make_gamma, perturb_source
 
 from stochflow import interpolants, train
 from stochflow.config import Config
 
 
-@pytest.mark.parametrize("schedule", [alpha, beta, *(make_gamma(name, 0.7) for name in GAMMAS)])
+@pytest.mark.parametrize("schedule", [*chain(*PATHS.values()), *(make_gamma(name, 0.7) for name in GAMMAS)])
 def test_derivatives_match_autograd(schedule):
     t = torch.linspace(0.001, 0.999, 101, dtype=torch.float64, requires_grad=True)
     value, slope = schedule(t)
@@ -21,14 +21,17 @@ def test_gamma_is_equation_13(name, at_quarter):
     torch.testing.assert_close(value, torch.tensor([0, 2 * at_quarter, 0]))
 
 
+@pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("name", GAMMAS)
-def test_the_path_joins_its_ends_and_the_velocity_is_its_slope(name):
+def test_the_path_joins_its_ends_and_the_velocity_is_its_slope(name, path):
     x0, x1, z = torch.randn(3, 5, 2, 3, 3, dtype=torch.float64)
     gamma, t = make_gamma(name, 0.8), torch.rand(5, dtype=torch.float64)
-    (_, velocity), (slope, _) = torch.func.jvp(lambda t: interpolate(x0, x1, z, t, gamma), (t,), (torch.ones_like(t),))
+    (_, velocity), (slope, _) = torch.func.jvp(
+        lambda t: interpolate(x0, x1, z, t, gamma, path), (t,), (torch.ones_like(t),)
+    )
     torch.testing.assert_close(velocity, slope)
-    torch.testing.assert_close(interpolate(x0, x1, z, 0 * t, gamma)[0], x0)
-    torch.testing.assert_close(interpolate(x0, x1, z, 0 * t + 1, gamma)[0], x1)
+    torch.testing.assert_close(interpolate(x0, x1, z, 0 * t, gamma, path)[0], x0)
+    torch.testing.assert_close(interpolate(x0, x1, z, 0 * t + 1, gamma, path)[0], x1)
 
 
 def test_stage_one_replaces_the_source_and_stage_two_jitters_it():
