@@ -21,6 +21,7 @@ from stochflow.transforms import rounded
 
 IMAGES, FEWEST, VALUES = 128, 16, 2**24  # a side
 CLEAR_GAIN = 0.5  # the share of rescaling's distance to the targets that a flow has to remove
+CLEAR_CORRELATION = 0.1  # and with pairs, what it has to add to the correlation with them
 NEIGHBOUR = 5  # a copy is less than half as far from its original as from the fifth nearest training image
 PATCHES = 1024  # of a patch run are searched for copies
 
@@ -41,12 +42,13 @@ def print_verdict(run: Run, split: Split, codec: Codec, trained: Latents) -> Non
     if min(len(split["source"]), len(target)) < FEWEST:
         print(f"No verdict: {counts} are too few to tell. It takes {FEWEST} a side.")
     else:
-        own = "partner" if target.paired else "source"
-        answers = {
-            "Closer to the targets than rescaling alone?": closer(x["generated"], x["rescaled"], x["target"]),
-            f"Still like its own {own}?": kept(x["generated"], x["rescaled"], x["target"] if target.paired else None),
-            "Copied from the training targets?": copies(run, codec, pixels, trained),
-        }
+        three = x["generated"], x["rescaled"], x["target"]
+        if target.paired:  # the best guess at a partner is smooth, so texture is a second question
+            answers = {"Closer to its partner than rescaling alone?": alike(*three), "In texture too?": closer(*three)}
+        else:
+            answers = {"Closer to the targets than rescaling alone?": closer(*three)}
+            answers["Still like its own source?"] = kept(x["generated"], x["rescaled"])
+        answers["Copied from the training targets?"] = copies(run, codec, pixels, trained)
         print(f"Verdict, from {counts}:", *(f"  {question:44}{text}" for question, text in answers.items()), sep="\n")
     if errors := getattr(tasks.TASKS.get(run.config.data), "errors", None):  # a simulator knows the right answers
         found = {ending: errors(pixels[kind], pixels["truth"]) for kind, ending in KEY_ENDINGS.items()}
@@ -55,6 +57,13 @@ def print_verdict(run: Run, split: Split, codec: Codec, trained: Latents) -> Non
 
 def answer(share: float) -> str:
     return "yes" if share > 0.5 else "some" if share > 0.1 else "no"
+
+
+def judge(gain: Tensor, standard_error: Tensor, needed: Tensor | float) -> str:
+    """In words, whether a gain over rescaling is both real and as large as `needed`."""
+    if gain > 2 * standard_error and gain > needed / 5:
+        return "yes" if gain > needed else "not by much"
+    return "no" if gain + 2 * standard_error <= needed else "too few images to tell"
 
 
 def texture(x: Tensor) -> Tensor:
@@ -84,25 +93,23 @@ def closer(generated: Tensor, control: Tensor, target: Tensor) -> str:
     for _ in range(50):  # between random halves of the images, a statistic varies by about its standard error
         i, j = (torch.randperm(len(x), generator=generator)[::2] for x in (ours, real))
         gains.append(energy_distance(theirs[i], real[j]) - energy_distance(ours[i], real[j]))
-    gain, error, needed = before - after, 2 * torch.stack(gains).std(), CLEAR_GAIN * before
-    if gain > error:
-        word = "yes" if gain > needed else "not by much"
-    else:
-        word = "no" if gain + error <= needed else "too few images to tell"
+    word = judge(before - after, torch.stack(gains).std(), CLEAR_GAIN * before)
     return f"{word}: a texture distance of {after:.2f}, against {before:.2f} for rescaling"
 
 
-def kept(generated: Tensor, control: Tensor, partners: Tensor | None = None) -> str:
-    """How many outputs correlate best with their own source, which `control` shows, or their own true partner."""
+def alike(generated: Tensor, control: Tensor, partners: Tensor) -> str:
+    """Whether the outputs correlate better with their partners than the control does. MSE would reward a flat gray."""
+    *both, true = ((x - x.nanmean((0, 2, 3), True)).nan_to_num().flatten(1) for x in (generated, control, partners))
+    ours, theirs = (F.cosine_similarity(x, true) for x in both)
+    word = judge((ours - theirs).mean(), (ours - theirs).std() / len(ours) ** 0.5, CLEAR_CORRELATION)
+    return f"{word}: a correlation of {ours.mean():.2f}, against {theirs.mean():.2f} for rescaling"
 
-    def pattern(x: Tensor) -> Tensor:  # what all of a set's images have in common tells none of them apart
-        return F.normalize((x - x.nanmean(dim=0)).nan_to_num().flatten(1))
 
-    originals, own = pattern(control if partners is None else partners), torch.arange(len(control))
-    ours, theirs = (
-        float(((pattern(x) @ originals.T).argmax(dim=1) == own).float().mean()) for x in (generated, control)
-    )
-    return f"{answer(ours)}: {ours:.0%} are most like their own, against {theirs:.0%} for rescaling"
+def kept(generated: Tensor, sources: Tensor) -> str:
+    """How many outputs correlate best with their own source, apart from what all of a set's images have in common."""
+    x, y = (F.normalize((z - z.nanmean(dim=0)).nan_to_num().flatten(1)) for z in (generated, sources))
+    share = float(((x @ y.T).argmax(dim=1) == torch.arange(len(x))).float().mean())
+    return f"{answer(share)}: {share:.0%} are more like it than like any other"
 
 
 def copied(images: Tensor, trained: Iterable[Tensor]) -> Tensor:

@@ -54,7 +54,9 @@ def test_outputs_are_recognised_by_their_own_source_or_partner():
     source = torch.randn(40, 3, 8, 8) + 5 * torch.randn(3, 8, 8)
     assert verdict.kept(source / 2 + 1, source).startswith("yes: 100%")
     assert verdict.kept(source.roll(1, dims=0), source).startswith("no: 0%")
-    assert verdict.kept(-source, source, -source) == "yes: 100% are most like their own, against 0% for rescaling"
+    partner = source + 5 * torch.randn_like(source)
+    assert verdict.alike(partner, source, partner).startswith("yes: a correlation of 1.00")
+    assert verdict.alike(source / 2, source, partner).startswith("no")  # fading is no gain
 
 
 def test_a_few_steps_get_no_good_verdict_and_turned_copies_are_found(tmp_path, monkeypatch, capsys):
