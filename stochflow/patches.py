@@ -136,24 +136,25 @@ def starts(low: int, high: int, side: int, cover: bool) -> np.ndarray:
 def find_cells(stores: Sequence[Store], name: str, box: Box, side: int, cover: bool) -> np.ndarray:
     """(cells, 3, 2): each cell's corner, and the least and the greatest corner of the squares that it stands for."""
     top, left, bottom, right = box
-    corners = np.array(list(product(starts(top, bottom, side, cover), starts(left, right, side, cover))))
+    rows, columns = starts(top, bottom, side, cover), starts(left, right, side, cover)
+    corners = np.array(list(product(rows, columns)))
     centres = corners + side // 2
     if any(store.may_have_gaps(name) for store in stores):
-        squares = (torch.cat([store.window(name, y, x, side) for store in stores]) for y, x in corners)
-        middles = np.array([middle_of_data(square) for square in squares])
+        lines = (torch.cat([store.window(name, y, 0, side, columns[-1] + side) for store in stores]) for y in rows)
+        gaps = (line.sum(dim=0).isnan().numpy() for line in lines)  # a row of cells at a time
+        middles = np.array([middle_of_data(missing[:, x : x + side]) for missing in gaps for x in columns])
         has_data = middles[:, 0] >= 0
         corners, centres = corners[has_data], (corners + middles)[has_data]
     first, last = (top, left), (max(top, bottom - side), max(left, right - side))
     return np.stack([corners, (centres - side + 1).clip(first, last), centres.clip(first, last)], axis=1, dtype="i4")
 
 
-def middle_of_data(square: Tensor) -> tuple[int, int]:
-    """The row and column of the most central among the pixels that have data in every band, or (-1, -1)."""
-    missing = square.isnan().any(dim=0)
+def middle_of_data(missing: np.ndarray) -> tuple[int, int]:
+    """The row and column of the most central among a square's pixels that are not `missing`, or (-1, -1)."""
     if not missing.any():
         return len(missing) // 2, len(missing) // 2
-    valid = (~missing).nonzero()
-    row, column = valid[(valid - valid.float().mean(dim=0)).norm(dim=1).argmin()].tolist() if len(valid) else (-1, -1)
+    valid = np.argwhere(~missing)
+    row, column = valid[np.square(valid - valid.mean(axis=0)).sum(axis=1).argmin()] if len(valid) else (-1, -1)
     return row, column
 
 

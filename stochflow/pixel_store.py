@@ -33,15 +33,15 @@ class Store:
     images: Images
     kept: dict[str, np.ndarray | Path]  # (H, W, C), or a file of those values that ends in their number type
 
-    def window(self, name: str, top: int, left: int, side: int) -> Tensor:
-        """A square (C, side, side) of an image, with no-data wherever it reaches past the edge."""
-        array, channels = self.kept[name], self.images.shape[0]
+    def window(self, name: str, top: int, left: int, side: int, width: int | None = None) -> Tensor:
+        """A square (C, side, side) of an image, or a `width` of its rows, with no-data past the edge."""
+        array, channels, width = self.kept[name], self.images.shape[0], width or side
         if isinstance(array, Path):  # mapped anew, or every page that was ever read would count as our memory
             array = np.memmap(array, array.suffix[1:], "r", shape=(*self.images.size_of(name), channels))
-        part = np.asarray(array)[top : top + side, left : left + side]
-        square = np.full((side, side, channels), np.nan, np.float32)
-        square[: len(part), : part.shape[1]] = part
-        return torch.from_numpy(square).permute(2, 0, 1)
+        part = np.asarray(array)[top : top + side, left : left + width]
+        padded = np.full((side, width, channels), np.nan, np.float32)
+        padded[: len(part), : part.shape[1]] = part
+        return torch.from_numpy(padded).permute(2, 0, 1)
 
     def may_have_gaps(self, name: str) -> bool:
         array = self.kept[name]
