@@ -171,12 +171,22 @@ class Sampler:
     seed: int = 0
     guidance: float = 1.0  # 1 is off
     kappa: float = 0.0  # of the sigmoid time grid; 0 is the linear one
+    leap: float = 0.0  # where the first of two steps ends, in place of that grid
     reverse: bool = False  # from the targets to the sources
     noise: float | None = None  # epsilon, on the sources; None is as in training
 
     @property
     def nfe(self) -> int:
         return count_nfe(self.solver, self.steps)
+
+    @property
+    def grid(self) -> Tensor:
+        """The times at which the steps begin and end.
+
+        Between true pairs, the first slope points at the blurred mean of all plausible partners. A leap most of the
+        way there keeps that best guess, and a short last step gives it back some texture.
+        """
+        return torch.tensor([0, self.leap, 1]) if self.leap else sigmoid_grid(self.steps, self.kappa)
 
     @property
     def sides(self) -> tuple[str, str]:
@@ -243,12 +253,11 @@ def encode_batch(
 
 def trajectory(flow: Flow, sampler: Sampler, x0: Tensor, label: Tensor, noise: Noise) -> Iterator[Tensor]:
     """Algorithm 2 on the latents x0: the state after each step, of which the last is their translation."""
-    grid = sigmoid_grid(sampler.steps, sampler.kappa)
     if sampler.reverse:  # an ODE can be followed either way
-        return solve(flow, sampler, x0, label, grid.flip(0), noise)
+        return solve(flow, sampler, x0, label, sampler.grid.flip(0), noise)
     epsilon = flow.source_noise if sampler.noise is None else sampler.noise
     x = interpolants.perturb_source(x0, noise(x0), epsilon, flow.in_stage_one)  # its lines 1 to 3
-    return solve(flow, sampler, x, label, grid, noise)
+    return solve(flow, sampler, x, label, sampler.grid, noise)
 
 
 @torch.no_grad()
@@ -334,7 +343,7 @@ def film(path: Path, flow: Flow, sampler: Sampler, sources: Images) -> None:
     x0, label, noise = encode_batch(flow.codec, batch, flow.classes, sampler.seed, sampler.sides[0])
     states = [x0, *trajectory(flow, sampler, x0, label, noise)]
     domains = {side: flow.domains[side] for side in sampler.sides}
-    animation.draw(path, flow.codec, domains, states, sigmoid_grid(sampler.steps, sampler.kappa), batch)
+    animation.draw(path, flow.codec, domains, states, sampler.grid, batch)
 
 
 def main(argv: Sequence[str]) -> None:

@@ -185,7 +185,7 @@ def test_3_4():
     assert states(in_stage_one=True) == near([1, 2])
     assert states(reverse=True) == near([3, 2])
     with mock.patch.object(sample, "sigmoid_grid", lambda steps, kappa: torch.tensor([0, kappa, 1])):
-        assert states(kappa=0.25) == near([5.5, 6.25]), "take the grid from sigmoid_grid"
+        assert states(kappa=0.25) == near([5.5, 6.25]), "take the grid from the sampler"
 
 
 def test_4_1():

@@ -170,6 +170,7 @@ class Config:
     solver: str = "midpoint"
     solver_steps: int = 4
     kappa: float = 0.0
+    leap: float = 0.0
 
     # Without --patch, small images train as patches of this share of their side, or whole if it is 0.
     crop: float = 0.0

@@ -26,8 +26,8 @@ from stochflow.normalisation import Scale
 AUTOENCODER, PICTURE, LOSS_PLOT, LOG = "autoencoder.pt", "samples.png", "loss.png", "log.csv"
 LOCK = ".training.lock"
 FREE_OPTIONS = {  # may change when resuming
-    "data", "root", "out", "steps", "epochs", "save_every", "accumulate", "solver", "solver_steps", "kappa", "carved",
-    "nodata", "pages", "channel_files",  # if one changes a training image, the digest of the inputs tells
+    "data", "root", "out", "steps", "epochs", "save_every", "accumulate", "solver", "solver_steps", "kappa", "leap",
+    "carved", "nodata", "pages", "channel_files",  # if one changes a training image, the digest of the inputs tells
 }  # fmt: skip
 
 

@@ -69,6 +69,8 @@ def resolve_options(trained: Mapping[str, Any], given: Mapping[str, Any], solver
         raise UserError("--guidance needs a run that was trained with --classes.")
     if options.get("solver", trained["solver"]) != trained["solver"]:  # the run's few steps suit only its own solver
         options.setdefault("steps", 50)
+    if not options.keys() & {"solver", "steps", "kappa"} and not options.get("reverse"):
+        options["leap"] = trained["leap"]
     own = {"solver": "solver", "steps": "solver_steps", "kappa": "kappa", "noise": "source_noise"}
     return {name: trained[stored] for name, stored in own.items()} | options
 

@@ -8,7 +8,7 @@ import tifffile
 from conftest import CASES, TRAINED_VAE, contents, fit, make_folder, save_png, stop_after
 from PIL import Image
 
-from stochflow import read_image, sample
+from stochflow import read_image, sample, tasks
 from stochflow.cli import UserError
 
 
@@ -122,6 +122,12 @@ def test_a_run_in_stage_one_is_refused(folder):
     stop_after(1, fit, "--data", folder, "--vae", "none", "--two-stage", 0.5, "--out", "run")
     with pytest.raises(UserError, match="stage 1"):
         translate("run")
+
+
+def test_pairs_leap_unless_another_grid_is_asked_for():
+    trained = vars(tasks.configure({"data": "x", "paired": True}))
+    for given, middle in [({}, 0.85), ({"seed": 1}, 0.85), ({"steps": 2}, 0.5), ({"reverse": True}, 0.5)]:
+        assert sample.choose_sampler(trained, given).grid.tolist() == pytest.approx([0, middle, 1])
 
 
 def test_fast_takes_four_evaluations_and_no_other_solver(run, folder, tmp_path):

@@ -22,7 +22,7 @@ from stochflow.tasks import layouts, pairs, split_rules, splits
 PRESET: dict[str, Any] = {}  # the defaults in config.py were chosen for this task
 PAIRED: dict[str, Any] = {  # chosen on the validation split of radar and optical pairs (docs/floweo.md)
     "coupling": "paired", "source_noise": 0.0, "gamma_scale": 0.0, "crop": 0.5, "flips": True, "batch": 32,
-    "lr": 1.5e-3, "steps": 3800, "solver": "euler", "solver_steps": 2,
+    "lr": 1.5e-3, "steps": 3800, "solver": "euler", "solver_steps": 2, "leap": 0.85,
 }  # fmt: skip
 SIDES, HELD_OUT = ("source", "target"), ("val", "test")
 FEW = 20  # with fewer large images on a side, regions of them are held out, and not whole ones
