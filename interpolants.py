@@ -82,7 +82,7 @@ def draw_times(x: Tensor, early: bool = False) -> Tensor:
     moments then teach translation, so a small network should spend its effort there.
     """
     t = torch.empty(len(x), device=x.device).uniform_(T_MARGIN, 1 - T_MARGIN)
-    return (t**8).clamp(min=T_MARGIN) if early else t
+    return (t**8).clamp(min=T_MARGIN) if early else t  # half of the early times are below 0.004
 
 
 def perturb_source(x0: Tensor, source_z: Tensor, epsilon: float, in_stage_one: bool = False) -> Tensor:
@@ -98,10 +98,9 @@ def interpolate(
 ) -> tuple[Tensor, Tensor]:
     """Injection 3: the point x_t on the noisy path from x0 to x1, and the path's velocity there."""
     t = t.reshape(-1, *[1] * (x0.ndim - 1))  # (B,) -> (B, 1, ...), one time for all of an item
-    alpha, beta = PATHS[path]
-    (a, a_dot), (b, b_dot), (g, g_dot) = alpha(t), beta(t), gamma(t)
+    (a, a_dot), (b, b_dot), (g, g_dot) = (schedule(t) for schedule in (*PATHS[path], gamma))
     x_t = a * x0 + b * x1 + g * z  # Equation 8
-    velocity = a_dot * x0 + b_dot * x1 + g_dot * z  # Algorithm 1, line 19 (line 7 lacks the dot on beta)
+    velocity = a_dot * x0 + b_dot * x1 + g_dot * z  # Algorithm 1, line 19 (the paper's line 7 omits beta's dot)
     return x_t, velocity
 
 

@@ -32,6 +32,7 @@ from stochflow.pretrained.lpips import LPIPS
 from stochflow.score_table import KEY_ENDINGS, Scores, format_comparison, format_scores
 from stochflow.scored import KINDS, Sets, differing_settings, folders_of, make_parser, read_sets, with_shared_gaps
 
+FEATURES_VERSION = "every band"  # change it with `as_rgb`, so that cached features are made again
 KID_BLOCK = 4096  # images a side in one kernel matrix
 SSIM_WINDOW = 11  # pixels a side
 # The assignment takes cubic time and holds its images, so a larger set is judged on a seeded sample.
@@ -90,7 +91,7 @@ def pairwise_mse(x: Tensor, y: Tensor) -> Tensor:
 
 
 def matched(source: Tensor, generated: Tensor) -> float:
-    """The share of outputs that the cheapest one-to-one assignment gives back to their own source (footnote 4)."""
+    """The share of outputs that the cheapest assignment returns to their source (the paper's footnote 4)."""
     # Shuffling one side keeps ties, as among identical outputs, from being settled in the right answer's favour.
     order = torch.randperm(len(source), generator=torch.Generator().manual_seed(1))
     rows, partners = linear_sum_assignment(pairwise_mse(source, generated)[:, order].sqrt().numpy())
@@ -149,7 +150,7 @@ def feature_extractor(inception: str) -> Callable[[Images], Tensor]:
 
     def features(images: Images) -> Tensor:
         content = [storage.digest(batch.pixels()) for batch in images.batches()]
-        return storage.cached("features", storage.digest(content, identity, "every band"), lambda: compute(images))
+        return storage.cached("features", storage.digest(content, identity, FEATURES_VERSION), lambda: compute(images))
 
     return features
 
@@ -264,6 +265,7 @@ def main(argv: Sequence[str]) -> None:
         found = {name: found[name] | settings for name, settings in differing_settings(args.dirs).items()}
         print(json.dumps(found) if args.json else format_comparison(found))
     else:
+        (scores,) = found.values()
         print(json.dumps(scores) if args.json else format_scores(scores))
     if args.inception == "torchvision":
         (note if args.json else print)("With torchvision's Inception weights: not comparable with published FID.")

@@ -10,7 +10,7 @@ distribution, so both equations end at the same target distribution. NFE counts 
 
     python sample.py RUN --out DIR                  the test split, ready for metrics.py
     python sample.py RUN --out DIR --input IMAGES   your own file or folder, of any size
-    python sample.py RUN --out DIR --fast           two midpoint steps in place of four
+    python sample.py RUN --out DIR --fast           at most 4 NFE, where the default takes 8
 """
 
 from collections import deque
@@ -49,14 +49,6 @@ from stochflow.sampling_options import given_options, make_parser, resolve_optio
 
 Field = Callable[[Tensor, Tensor], Tensor]  # (x, t) -> dx/dt, where t is a scalar
 Noise = Callable[[Tensor], Tensor]  # x -> a standard normal draw of the same shape
-
-# The options that name an entry of a table. A run stores the names, and a fork adds entries.
-CHOICES: dict[str, Collection[str]] = {
-    "gamma": interpolants.GAMMAS,
-    "path": interpolants.PATHS,
-    "weighting": interpolants.WEIGHTINGS,
-    "network": unet.NETWORKS,
-}
 
 SDE_MARGIN = 1e-3  # no diffusion this close to the ends, where 1 / gamma diverges (appendix D.3)
 
@@ -164,14 +156,14 @@ def last(states: Iterable[Tensor]) -> Tensor:
 
 @dataclass(frozen=True)
 class Sampler:
-    """How to follow a flow: the options of one translation."""
+    """How to follow a flow: the options of one translation. `choose_sampler` puts a run's own in place of these."""
 
     solver: str = "heun"
     steps: int = 50
     seed: int = 0
     guidance: float = 1.0  # 1 is off
     kappa: float = 0.0  # of the sigmoid time grid; 0 is the linear one
-    leap: float = 0.0  # where the first of two steps ends, in place of that grid
+    leap: float = 0.0  # if it is not 0, the grid is (0, leap, 1) instead
     reverse: bool = False  # from the targets to the sources
     noise: float | None = None  # epsilon, on the sources; None is as in training
 
@@ -208,7 +200,9 @@ class Flow:
     domains: Mapping[str, Domain] = field(default_factory=dict)  # each side's size, channels and number type
     options: Mapping[str, Any] = field(default_factory=dict)  # of its training
     step: int = 0  # that its training had reached
-    period: int = 0  # shifting an image by so many pixels only shifts its translation; 0 if no shift does
+    period: int = (
+        0  # shifting an image by so many pixels only shifts its translation; 0 if none does, as with GroupNorm
+    )
 
     def __call__(self, image: np.ndarray, *, label: str | None = None, **options: Any) -> np.ndarray:
         """Translate an array (H, W), (H, W, C) or (N, H, W, C), from the source's units into the target's.
@@ -227,36 +221,12 @@ class Flow:
         return outputs.to_array(dict(translate_tiled(self, sampler, sources, layout)), names, np.ndim(image))
 
 
-def translate_tiled(flow: Flow, sampler: Sampler, sources: Images, layout: tiling.Tiling) -> Iterator[tiling.Output]:
-    """Translate images of any size: cut them into overlapping tiles, translate those, and join the results."""
-    batches = tiling.cut(sources, layout)
-    translated = ((tiles, translate(flow, sampler, tiling.as_images(tiles, sources, layout))) for tiles in batches)
-    return tiling.stitch(translated, sources, layout, flow.domains[sampler.sides[1]])
-
-
-def translate(flow: Flow, sampler: Sampler, sources: Images) -> Iterator[Images]:
-    """Encode, follow the flow and decode, a batch at a time. A source's label names the class to turn it into."""
-    start, end = sampler.sides
-    for batch in sources.batches(devices.batch_size(sources.shape)):
-        x0, label, noise = encode_batch(flow.codec, batch, flow.classes, sampler.seed, start)
-        x1 = last(trajectory(flow, sampler, x0, label, noise))
-        yield latents.decode_batch(flow.codec, x1, batch, flow.domains[end].dtype, end)
-
-
-def encode_batch(
-    codec: Codec, batch: Images, classes: Sequence[str], seed: int, side: str = "source"
-) -> tuple[Tensor, Tensor, Noise]:
-    """What a translation starts from: a batch's latents x0, its class labels, and a source of noise."""
-    x0, label = latents.encode(codec, batch.pixels(), side), devices.send(class_labels.numbers(batch, classes))
-    return x0, label, tiling.noise_of_places(batch, seed, codec.factor)
-
-
 def trajectory(flow: Flow, sampler: Sampler, x0: Tensor, label: Tensor, noise: Noise) -> Iterator[Tensor]:
     """Algorithm 2 on the latents x0: the state after each step, of which the last is their translation."""
     if sampler.reverse:  # an ODE can be followed either way
         return solve(flow, sampler, x0, label, sampler.grid.flip(0), noise)
     epsilon = flow.source_noise if sampler.noise is None else sampler.noise
-    x = interpolants.perturb_source(x0, noise(x0), epsilon, flow.in_stage_one)  # its lines 1 to 3
+    x = interpolants.perturb_source(x0, noise(x0), epsilon, flow.in_stage_one)  # Algorithm 2, lines 1 to 3
     return solve(flow, sampler, x, label, sampler.grid, noise)
 
 
@@ -291,7 +261,42 @@ def guided(model: interpolants.Model, x: Tensor, t: Tensor, label: Tensor, w: fl
     return v[:n] + w * (v[n:] - v[:n]), eta[:n] + w * (eta[n:] - eta[:n])
 
 
+# From images to images.
+
+
+def translate(flow: Flow, sampler: Sampler, sources: Images) -> Iterator[Images]:
+    """Encode, follow the flow and decode, a batch at a time. A source's label names the class to turn it into."""
+    start, end = sampler.sides
+    for batch in sources.batches(devices.batch_size(sources.shape)):
+        x0, label, noise = encode_batch(flow.codec, batch, flow.classes, sampler.seed, start)
+        x1 = last(trajectory(flow, sampler, x0, label, noise))
+        yield latents.decode_batch(flow.codec, x1, batch, flow.domains[end].dtype, end)
+
+
+def encode_batch(
+    codec: Codec, batch: Images, classes: Sequence[str], seed: int, side: str = "source"
+) -> tuple[Tensor, Tensor, Noise]:
+    """What a translation starts from: a batch's latents x0, its class labels, and a source of noise."""
+    x0, label = latents.encode(codec, batch.pixels(), side), devices.send(class_labels.numbers(batch, classes))
+    return x0, label, tiling.noise_of_places(batch, seed, codec.factor)
+
+
+def translate_tiled(flow: Flow, sampler: Sampler, sources: Images, layout: tiling.Tiling) -> Iterator[tiling.Output]:
+    """Translate images of any size: cut them into overlapping tiles, translate those, and join the results."""
+    batches = tiling.cut(sources, layout)
+    translated = ((tiles, translate(flow, sampler, tiling.as_images(tiles, sources, layout))) for tiles in batches)
+    return tiling.stitch(translated, sources, layout, flow.domains[sampler.sides[1]])
+
+
 # From a run folder to an output folder.
+
+# The options that name an entry of a table. A run stores the names, and a fork adds entries.
+CHOICES: dict[str, Collection[str]] = {
+    "gamma": interpolants.GAMMAS,
+    "path": interpolants.PATHS,
+    "weighting": interpolants.WEIGHTINGS,
+    "network": unet.NETWORKS,
+}
 
 
 def load(run: str | Path) -> Flow:
@@ -313,8 +318,8 @@ def make_flow(model: nn.Module, codec: Codec, checkpoint: Checkpoint, in_stage_o
     sigma_scale = min(options["gamma_scale"], 1)
     local = isinstance(codec.vae, vae.LinearAutoencoder | None)  # a trained autoencoder looks at the whole image
     return Flow(
-        model, codec, gamma, options["source_noise"], in_stage_one, sigma_scale,
-        checkpoint["classes"], checkpoints.domains(checkpoint), options, checkpoint["step"],
+        model, codec, gamma, options["source_noise"], in_stage_one, sigma_scale, classes=checkpoint["classes"],
+        domains=checkpoints.domains(checkpoint), options=options, step=checkpoint["step"],
         period=codec.factor * getattr(model, "period", 0) if local else 0,
     )  # fmt: skip
 

@@ -47,8 +47,8 @@ class Method:
 INJECTIONS = Method(two_stage=0.5, source_noise=1, gamma_scale=1)
 METHODS = {
     "standard": Method(),
-    "injections": INJECTIONS,
-    "unit-noise": replace(INJECTIONS, unit_noise=True),
+    "injections": INJECTIONS,  # our reading: noise scaled to the data, and none when sampling
+    "unit-noise": replace(INJECTIONS, unit_noise=True),  # as the paper writes it
     "gain": Method(gain=True),
     "gain+injections": replace(INJECTIONS, gain=True),
 }
@@ -174,7 +174,7 @@ def radial_w1(x: Tensor, y: Tensor) -> float:
 
 
 def energy(x: Tensor, y: Tensor) -> float:
-    """The energy distance, 2 E|X - Y| - E|X - X'| - E|Y - Y'|. It averages 0 for equal distributions alone."""
+    """The energy distance, 2 E|X - Y| - E|X - X'| - E|Y - Y'|. Its mean is 0 only for equal distributions."""
     x, y = x.double(), y.double()
     return float(2 * torch.cdist(x, y).mean() - torch.pdist(x).mean() - torch.pdist(y).mean())
 
@@ -206,7 +206,7 @@ def figure_2(seed: int, out: Path) -> Table:
     sources, targets, seen, paths = points["sources"], points["targets"], {}, {}
     for name, method in ABLATION.items():
         paths[name] = train_and_sample(points, method, seed)
-        stages = [i < 100 * method.two_stage for i in range(100)]
+        stages = [i < 100 * method.two_stage for i in range(100)]  # 100 batches, shared as in training
         seen[name] = torch.cat([draw_batch(sources, targets, method, stage)[0] for stage in stages])
     shells_report.draw_plane(out / "injections.png", sources, targets, seen, paths)
     return evaluate(points, {name: path[-1] for name, path in paths.items()})

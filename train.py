@@ -92,7 +92,8 @@ def fit_codec(run: runs.Run) -> CodecState:
         saved = vae.load_or_train(run.vae_choice, TrainingImages(split, scales, run.channels), run.config)
         runs.save_autoencoder(run.folder, saved)
         autoencoder = vae.build(saved)
-    whitening = 1.0 if run.signed else 0.5  # see stochflow/latents.py. A published latent's channels are all alike.
+    # Each latent channel is divided by its deviation to this power: 1 for a published autoencoder, and else 0.5.
+    whitening = 1.0 if run.signed else 0.5
     return latents.fit_codec(scales, run.channels, autoencoder, split, whitening, run.initial).state()
 
 
@@ -109,7 +110,7 @@ def training_loop(run: runs.Run, codec: Codec, training: Sides, validation: Side
         copy_into(model, run.initial, checkpoint["classes"])
     ema = copy.deepcopy(model)
     optimiser = make_optimiser(model, config)
-    network = devices.compiled(processes.distributed(model), config.steps)  # the same weights; on one CPU, `model`
+    network = devices.compiled(processes.distributed(model), config.steps)  # `model`, wrapped for GPUs if need be
     cli.note(
         f"{type(model).__name__} of {sum(p.numel() for p in model.parameters()):,} parameters, on {devices.pick()}"
     )
@@ -131,7 +132,7 @@ def training_loop(run: runs.Run, codec: Codec, training: Sides, validation: Side
             pool = pool_size(*training, config)
             checkpoint["held_out_losses"][done] = held_out_losses(ema, validation, config, pool, in_stage_one)
             monitor.draw_losses(run.folder, checkpoint)
-            if run.method == "flow":  # two of the baselines borrow this loop
+            if run.method == "flow":  # two baselines borrow this loop, and sample in their own way
                 shown = translate_validation(run, codec, ema, monitor.COLUMNS, in_stage_one)
                 monitor.draw_samples(run.folder, shown, done, in_stage_one)
     return ema

@@ -37,7 +37,7 @@ def zero_init(layer: nn.Module) -> nn.Module:
 
 
 def time_embedding(t: Tensor) -> Tensor:
-    """The time embedding, (B,) -> (B, 2 TIME_FREQUENCIES). They stop at 100 radians, so that v is smooth in t."""
+    """The time embedding, (B,) -> (B, 2 TIME_FREQUENCIES). The frequencies stop at 100, to keep v smooth."""
     angles = t[:, None] * 100 ** torch.linspace(0, 1, TIME_FREQUENCIES, device=t.device)
     return torch.cat([angles.cos(), angles.sin()], dim=1)
 
@@ -116,7 +116,7 @@ class UNet(nn.Module):
         self.eta_head = zero_init(nn.Conv2d(width, channels, 1 if local else 3, padding="same"))
         self.gains = zero_init(nn.Linear(c_time, 2 * channels))
         self.local_gain = zero_init(nn.Conv2d(width, channels, 1)) if local else None
-        self.period = 2 ** len(pairs) if local else 0  # a shift of x by this much only shifts the answer; tiling asks
+        self.period = 2 ** len(pairs) if local else 0  # shifting x by this much only shifts the answer
 
     def forward(self, x: Tensor, t: Tensor, label: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """x is (B, channels, H, W), of any H and W. t is (B,), or one time for the whole batch. label is (B,)."""
@@ -140,13 +140,13 @@ class UNet(nn.Module):
         return self.v_head(h) + v_gain * x, self.eta_head(h) + eta_gain * x
 
 
-NETWORKS: dict[str, Callable[..., nn.Module]] = {"unet": UNet}  # --network chooses; a fork can add others
-
-
 def run_blocks(level: nn.Module, h: Tensor, time: Tensor) -> Tensor:
     for block in level.children():
         h = block(h, time)
     return h
+
+
+NETWORKS: dict[str, Callable[..., nn.Module]] = {"unet": UNet}  # --network chooses; a fork can add others
 
 
 def architecture(channels: int, size: int, width: int | None) -> dict[str, Any]:
@@ -158,7 +158,8 @@ def architecture(channels: int, size: int, width: int | None) -> dict[str, Any]:
     levels = range(max(1, int(math.log2(size)) - 1))
     if width and width >= 128:
         return {"channels": channels, "widths": [width * min(1 + i, 4) for i in levels], "blocks": 2, "attention": 3}
-    room = min(8 * math.ceil(channels / 6), 256)  # a third more than come in, so that none is squeezed out
-    width = width or max(room, 64 if channels >= 16 or size <= 16 else 16)  # a grid of pixels is large, and shallow
-    widths = [width * min(2 + i, 6) // 2 for i in levels]
+    usual_width = 64 if channels >= 16 or size <= 16 else 16  # a large grid of raw pixels gets a narrow network
+    least_width = min(8 * math.ceil(channels / 6), 256)  # a third more than come in, so that none is squeezed out
+    width = width or max(usual_width, least_width)
+    widths = [width * min(2 + i, 6) // 2 for i in levels]  # 1, 1.5, 2, 2.5 and then 3 times the width
     return {"channels": channels, "widths": widths, "blocks": 1, "attention": 0, "local": True}

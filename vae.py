@@ -3,7 +3,7 @@
 It turns each 4 x 4 block of pixels into one position of a latent, so the flow works on a grid sixteen times smaller.
 It has two parts, and --vae chooses among them:
 
-    linear           the linear part alone: 48 numbers of an RGB block become 48. Lossless, with nothing to train.
+    linear           the linear part alone: 48 numbers of an RGB block become 48. Lossless and untrained: the default.
     kl-f4            the deep part alone: latent diffusion's KL autoencoder (Rombach et al. 2022), as in the paper.
                      48 numbers become 3. The layers carry the published checkpoint's names.
     train, compact   the linear part cut to 32 or 4 numbers, plus a narrow deep part that learns what is missing
@@ -47,6 +47,14 @@ def pad(x: Tensor) -> Tensor:
     return F.pad(x, (0, -x.shape[-1] % FACTOR, 0, -x.shape[-2] % FACTOR), mode="replicate")
 
 
+def bicubic_taps(keep_means: bool) -> Tensor:
+    """(25, 16): what each of 5 x 5 thumbnail pixels adds to the 4 x 4 block of the middle one, which is number 12."""
+    enlarged = F.interpolate(torch.eye(25).view(25, 1, 5, 5), scale_factor=FACTOR, mode="bicubic")
+    taps = enlarged[..., 8:12, 8:12].flatten(1)
+    # If each block keeps its exact mean, what the thumbnail misses has 15 degrees of freedom, and not 16.
+    return taps - taps.mean(dim=1, keepdim=True) + torch.eye(25)[:, 12:13] if keep_means else taps
+
+
 class LinearAutoencoder(nn.Module):
     """A fixed linear code: a thumbnail of each block's mean, and the principal components of what that misses.
 
@@ -63,12 +71,7 @@ class LinearAutoencoder(nn.Module):
         self.channels, self.lossless = channels, latent == FACTOR**2 * channels
         self.groups = channels if self.lossless and channels > MOST_MIXED else 1
         self.register_buffer("components", torch.zeros(latent - channels, channels // self.groups, FACTOR, FACTOR))
-        # (25, 16): what each of 5 x 5 thumbnail pixels adds to the middle one's block.
-        taps = F.interpolate(torch.eye(25).view(25, 1, 5, 5), scale_factor=FACTOR, mode="bicubic")[
-            ..., 8:12, 8:12
-        ].flatten(1)
-        if self.lossless:  # each block keeps its exact mean, so what is missed has 15 degrees of freedom, and not 16
-            taps = taps - taps.mean(dim=1, keepdim=True) + torch.eye(25)[:, 12:13]
+        taps = bicubic_taps(keep_means=self.lossless)
         self.register_buffer("bicubic", taps.T.reshape(16, 1, 5, 5).repeat(channels, 1, 1, 1), persistent=False)
 
     def enlarge(self, thumbnail: Tensor) -> Tensor:
@@ -263,7 +266,7 @@ def kl_divergence(mean: Tensor, logvar: Tensor) -> Tensor:
 def architecture(kind: str, channels: int, size: int, width: int | None) -> dict[str, Any]:
     """Autoencoder's arguments for --vae train or compact: narrow, with 32 or 4 latent channels for RGB images."""
     width = width or (8 if size <= 64 else 32 if size <= 128 else 64)
-    # Beside the thumbnail, about two thirds of a block's 16 numbers a channel: with fewer, sharp edges come out soft.
+    # Beside the thumbnail, two thirds of a block's numbers, and at most 29. With fewer, sharp edges come out soft.
     latent = channels + (1 if kind == "compact" else min(10 * channels - 1, 29))
     return {"channels": channels, "width": width, "latent": latent, "blocks": 1, "shortcut": True}
 

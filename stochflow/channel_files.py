@@ -6,7 +6,7 @@ as in DAPI/well1.tif or well1_ch2_t05.tif. Paths that are equal without it are o
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from stochflow import formats, transforms
@@ -14,9 +14,11 @@ from stochflow.cli import UserError, note
 
 # Some microscopes add to each name an identifier, or the number of the action that took it.
 FILE_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$|A\d\d(?=Z\d+C\d\d$)", re.I)
-NAMES = (
-    "dapi|hoechst|[egrycm]?[gryc]fp|fitc|tritc|cy[2357]|mcherry|brightfield|phase|red|green|blue|yellow|nir|[vh][vh]"
-)
+NAMES = "|".join([
+    "dapi|hoechst|[egrycm]?[gryc]fp|fitc|tritc|cy[2357]|mcherry|texas ?red|brightfield|bf|dic|phase",  # dyes and lamps
+    "dna|rna|agp|er|mito|actin|tubulin|red|green|blue|yellow|nir|[vh][vh]",  # what is stained; colours; radar
+    r"(?<!\d)(?:af|alexa)?(?:405|445|488|514|555|561|568|594|633|640|647)(?:nm)?",  # wavelengths
+])  # fmt: skip
 ANYWHERE = [r"(?:channel|chan|ch|band)[ _-]?\d{1,3}", rf"(?:{NAMES})(?![a-z])"]
 IN_FILE_NAME = [
     r"w\d{1,2}(?:[a-z][a-z0-9]*)?",  # a wavelength: w1, w1DAPI
@@ -26,6 +28,9 @@ IN_FILE_NAME = [
     r"(?<=[_.-])[ubgrizy]$",  # a telescope's filter
 ]
 USUAL = re.compile(rf"(?<![a-z])(?:{'|'.join(ANYWHERE)}|(?:{'|'.join(IN_FILE_NAME)})(?=[^/]*$))(?!\d)", re.I)
+WORD_START = r"(?-i:(?!(?<=[a-z])[a-z]|(?<=[A-Z])[A-Z]))"  # patch1 does not end in the channel ch1
+ORDERS = [["red", "green", "blue", "yellow", "nir"], ["u", "g", "r", "i", "z", "y"], ["r", "g", "b"]]
+MOST_ALONE = 16  # more files than this are not the channels of a single image
 
 
 def bare(name: str) -> str:
@@ -43,7 +48,7 @@ def find(names: Collection[str], endings: Sequence[str]) -> dict[str, tuple[str,
     """For each name that holds one of the endings: its image's name, and the ending's index."""
     either = "|".join(map(re.escape, sorted(endings, key=len, reverse=True)))
     index = {ending.lower(): i for i, ending in enumerate(endings)}
-    for pattern in (f"(?:{either})$", rf"(?<![a-z])(?:{either})(?!\d)"):
+    for pattern in (f"{WORD_START}(?:{either})$", rf"(?<![a-z])(?:{either})(?!\d)"):
         matches = {name: found[-1] for name in names if (found := list(re.finditer(pattern, bare(name), re.I)))}
         if matches:
             return {name: (without(name, *match.span()), index[match[0].lower()]) for name, match in matches.items()}
@@ -71,38 +76,42 @@ def gather(files: Mapping[str, Path], endings: Sequence[str]) -> dict[str, tuple
     return {image: tuple(path for _, path in sorted(channels.items())) for image, channels in sorted(images.items())}
 
 
-def guess(names: Collection[str], in_folders: bool = True) -> tuple[str, ...]:
+def guess(names: Collection[str], in_folders: bool = True, fewest: int = 2) -> tuple[str, ...]:
     """The endings that the names plainly follow, if any: most form images that have the same channels."""
     images = defaultdict(list)
     for name in names:
         if matches := list(USUAL.finditer(bare(name), 0 if in_folders else name.rfind("/") + 1)):
             images[without(name, *matches[-1].span())].append(matches[-1][0])
-    kinds = Counter(tuple(sorted(own, key=in_order)) for own in images.values() if len(own) > 1)
+    kinds = Counter(in_order(own) for own in images.values() if len(own) >= fewest)
     usual, count = max(kinds.items(), key=lambda kind: kind[1], default=((), 0))
-    recurs = count > 1 or all(len(ending) > 2 for ending in usual)  # c1.png and c2.png alone may be anything
+    telling = len(usual) <= MOST_ALONE and all(len(ending) > 2 for ending in usual)  # c1 and c2 may be anything
     covers_most = len(usual) * count > len(names) / 2
-    return usual if recurs and covers_most else ()
+    return usual if covers_most and (count > 1 or telling) else ()
 
 
-def in_order(ending: str) -> tuple[int, str]:
-    return int(re.sub(r"\D", "", ending) or 0), ending
+def in_order(endings: Sequence[str]) -> tuple[str, ...]:
+    """The endings in their usual order if they have one, or else by their numbers."""
+    for order in ORDERS:
+        if {ending.lower() for ending in endings} <= set(order):
+            return tuple(sorted(endings, key=lambda ending: order.index(ending.lower())))
+    return tuple(sorted(endings, key=lambda ending: (int(re.sub(r"\D", "", ending) or 0), ending)))
 
 
 def refuse_unsaid(
-    sides: Iterable[Mapping[str, Path]], given: Sequence[str], pages: str | None, in_folders: bool
+    sides: Collection[Mapping[str, Path]], given: Sequence[str], pages: str | None, in_folders: bool
 ) -> None:
     """Stop if a side's files seem to be channels, other than those `given`. They would train as unrelated images."""
-    unsaid, examples = list[str](), []
-    for files in sides:
-        if not present(files, given) and (endings := guess(files, in_folders)):
-            example = files[min(find(files, endings))]
-            index = 0 if formats.header(example, pages).slices else None
-            if transforms.is_gray(transforms.load(example, pages=pages, index=index)[0]):
-                unsaid += endings
-                examples.append(example)
-    if unsaid:
-        flag = ",".join({ending.lower(): ending for ending in [*given, *unsaid]}.values())
+    unsaid = [files for files in sides if not present(files, given)]
+    for files in unsaid:
+        if not (endings := guess(files, in_folders)):
+            continue
+        example = files[min(find(files, endings))]
+        index = 0 if formats.header(example, pages).slices else None
+        if not transforms.is_gray(transforms.load(example, pages=pages, index=index)[0]):
+            continue
+        needed = [*given, *(ending for own in unsaid for ending in guess(own, in_folders) or guess(own, in_folders, 1))]
+        flag = ",".join({ending.lower(): ending for ending in needed}.values())
         raise UserError(
-            f"{examples[0]} looks like one channel of an image, whose others lie beside it.\n"
+            f"{example} looks like one channel of an image, whose others lie beside it.\n"
             f"If so, add --channel-files {flag}. If each file is an image, add --channel-files none."
         )

@@ -44,7 +44,8 @@ class Recipe:
     pages: str | None = None  # what an untagged file's pages are: "bands" or "slices"
     channel_files: tuple[str, ...] | None = None  # see channel_files.py; None until the user has said
     half: int | None = None  # of a file that holds a pair side by side: 0 is the left, and 1 the right
-    aspect: float = 1.0  # the images' width over their height
+    aspects: tuple[float, float] = (1.0, 1.0)  # the least and the greatest of the images' width over their height
+    negative: bool = False  # the other side is dark where this one is bright: --invert
 
 
 @dataclass(frozen=True)
@@ -175,10 +176,12 @@ class Images:
         return any(path.suffix.lower() in JPEG for path in self.files.get(name, ()))
 
     def origin(self) -> str:
-        """A digest of what the files hold, the same on every machine."""
+        """A digest of what the files hold and of any strips that they give up, the same on every machine."""
         if self.patches:
             return self.patches.images.origin()
-        return digest([(n, self.digests.get(n), self.labels.get(n), self.groups.get(n)) for n in self.names])
+        return digest(
+            [(n, self.digests.get(n), self.labels.get(n), self.groups.get(n)) for n in self.names] + [*self.strips]
+        )
 
     def fingerprint(self) -> str:
         """The key for whatever is computed from these images. A few are read, so that a change of code counts too."""

@@ -130,11 +130,11 @@ def new_size(own: tuple[int, int], size: int | None, square: bool = False) -> tu
 def with_file_facts(recipe: Recipe, found: Found) -> Recipe:
     """The recipe, with what a run should remember of the files: their size and shape, and the size of their pixels."""
     heights = [entry.header.pixel_size[0] for entry, _ in found if entry.header and entry.header.pixel_size]
-    sides = [min(f.height, f.width) for _, f in found]
+    sides, aspects = [min(f.height, f.width) for _, f in found], [f.width / f.height for _, f in found]
     return replace(
         recipe,
         file_side=median_low(sides),
-        aspect=median_low(f.width / f.height for _, f in found),
+        aspects=(min(aspects), max(aspects)),
         pixel_sizes=(min(heights), max(heights)) if heights else None,
         own_resolution=recipe.own_resolution and recipe.resized_to in (None, median_low(sides)),
     )

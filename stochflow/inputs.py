@@ -29,7 +29,7 @@ def from_files(path: Path, start: Domain, end: Domain, flags: Flags) -> Images:
     start = with_flags(start, flags)
     entries = entries_at(path, start.recipe)
     if start.recipe.half is not None:
-        entries = own_halves(entries, start.recipe.half, 2 * start.recipe.aspect)
+        entries = own_halves(entries, start.recipe.half, *start.recipe.aspects)
     if start.size and not flags.get("scene"):
         note(f"Each image is resized, with its shorter side at the run's {start.size} px. --scene keeps its size.")
     elif start.scale != 1:
@@ -37,9 +37,9 @@ def from_files(path: Path, start: Domain, end: Domain, flags: Flags) -> Images:
     return prepare(entries, start, end, flags)
 
 
-def own_halves(entries: Sequence[Entry], half: int, aspect: float) -> list[Entry]:
-    """For a run on pairs side by side: one half of each file that is as wide as those, and the others whole."""
-    wide = {e.name for e in entries if e.header and math.isclose(e.header.width / e.header.height, aspect, rel_tol=0.1)}
+def own_halves(entries: Sequence[Entry], half: int, least: float, greatest: float) -> list[Entry]:
+    """For a run on pairs side by side: one half of each file that is shaped like those, and the others whole."""
+    wide = {e.name for e in entries if e.header and 0.9 * least < e.header.width / 2 / e.header.height < 1.1 * greatest}
     if wide:
         note(f"{len(wide)} files are shaped like the training pairs. Taking their {('left', 'right')[half]} halves.")
     if len(wide) < len(entries):

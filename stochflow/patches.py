@@ -81,7 +81,7 @@ def cut_split(name: str, split: Split, stores: dict[str, Store], side: int) -> S
     cut = {}
     for kind, images in split.items():
         together = [stores[k] for k in (aligned if kind in aligned else [kind]) if k in stores]
-        regions = {image: divide(together, image, side, images.strips).get(name) for image in images.names}
+        regions = {image: divide(images, image, together, side).get(name) for image in images.names}
         cells = [find_cells(together, image, box, side, name == "train") for image, box in regions.items() if box]
         if not sum(map(len, cells)):
             raise UserError(f"the {name} split has no {kind} patch with valid pixels. Add images, or lower --patch.")
@@ -93,13 +93,14 @@ def cut_split(name: str, split: Split, stores: dict[str, Store], side: int) -> S
     return cut
 
 
-def divide(stores: Sequence[Store], name: str, side: int, held_out: Sequence[str]) -> dict[str, Box]:
-    """The region of an image that each split may use: all of it, unless some `held_out` splits take a strip.
+def divide(images: Images, name: str, stores: Sequence[Store], side: int) -> dict[str, Box]:
+    """The region of an image that each split may use: all of it, unless held-out splits take a strip.
 
     Each takes a tenth of the cells with data, from the right or bottom end. That depends on this image alone, so
     a copy of it is divided alike. An image without room for them goes to training.
     """
-    whole = (0, 0, *stores[0].images.size_of(name))
+    whole, held_out = (0, 0, *images.size_of(name)), images.strips
+    stores = [] if name in images.stacks else stores  # all slices are divided alike, wherever each has its gaps
     if not held_out:
         return dict.fromkeys(("train", "val", "test"), whole)
     corners = find_cells(stores, name, whole, side, cover=False)[:, 0]

@@ -21,6 +21,8 @@ def rescaled(sources: Images, targets: Images, scales: dict[str, Scale] | None =
     The statistics are a run's `scales`, or else those of the two sets, measured as training measures them.
     """
     start, end = (scales["source"], scales["target"]) if scales else (scale_of(sources), scale_of(targets))
+    if sources.recipe.negative and not scales:  # a run's own scales invert already
+        start = replace(start, std=-start.std)
 
     def read(name: str) -> Tensor:
         image = sources.read(name)

@@ -21,7 +21,7 @@ def add_solver_flags(flags: argparse.ArgumentParser, solvers: Sequence[str]) -> 
         help="of the solver (default: as few as the run's noise allows; 50 with another --solver)",
     )
     flags.add_argument("--kappa", type=AMOUNT, help="of the sigmoid time grid (default: 0, which is linear)")
-    flags.add_argument("--fast", action="store_true", help="4 NFE: two midpoint steps, or four of Euler for pairs")
+    flags.add_argument("--fast", action="store_true", help="at most 4 NFE: two midpoint steps, or Euler for pairs")
     flags.add_argument("--seed", type=NUMBERS["seed"], help="of the noise (default: 0)")
 
 
@@ -64,15 +64,15 @@ def resolve_options(trained: Mapping[str, Any], given: Mapping[str, Any], solver
     if options.pop("fast", False):
         if options.keys() & {"solver", "steps"}:
             raise UserError("--fast chooses the solver and its steps. Leave out --solver and --steps, or --fast.")
-        options["solver"], options["steps"] = ("euler", 4) if trained["coupling"] == "paired" else ("midpoint", 2)
+        for_pairs = "euler", min(4, trained["solver_steps"])
+        options["solver"], options["steps"] = for_pairs if trained["coupling"] == "paired" else ("midpoint", 2)
     if options.get("guidance", 1) != 1 and not trained["classes"]:
         raise UserError("--guidance needs a run that was trained with --classes.")
     if options.get("solver", trained["solver"]) != trained["solver"]:  # the run's few steps suit only its own solver
         options.setdefault("steps", 50)
-    if not options.keys() & {"solver", "steps", "kappa"} and not options.get("reverse"):
-        options["leap"] = trained["leap"]
-    own = {"solver": "solver", "steps": "solver_steps", "kappa": "kappa", "noise": "source_noise"}
-    return {name: trained[stored] for name, stored in own.items()} | options
+    own = {"solver": trained["solver"], "steps": trained["solver_steps"], "kappa": trained["kappa"], "reverse": False}
+    as_trained = all(options.get(name, value) == value for name, value in own.items())
+    return own | {"noise": trained["source_noise"], "leap": trained["leap"] if as_trained else 0.0} | options
 
 
 def checked(name: str, value: Any, solvers: Sequence[str]) -> Any:

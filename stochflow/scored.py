@@ -125,7 +125,8 @@ def read_sets(folders: dict[str, Path], nodata: str | None = None, pages: str | 
     sets |= {kind: partners(sets["generated"], sets[kind], kind) for kind in ("source", "truth") if kind in sets}
     scaled = on_one_scale(sets, one_call)
     if "source" in sets:
-        scaled["rescaled"] = signed(rescaled(sets["source"], sets["target"]), sets["target"])
+        recipe = replace(sets["source"].recipe, negative=one_call and read_record(home, RECORD).get("invert", False))
+        scaled["rescaled"] = signed(rescaled(replace(sets["source"], recipe=recipe), sets["target"]), sets["target"])
     if sets["target"].dtype != "uint8":
         note("Note: each band is scored with the targets' 0.1 and 99.9 percentiles in it as black and white.")
     note_weak_points(sets)

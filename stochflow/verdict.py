@@ -39,8 +39,10 @@ def print_verdict(run: Run, split: Split, codec: Codec, trained: Latents) -> Non
     pixels = {kind: rounded(images.pixels(), images.dtype) for kind, images in sets.items()}
     x = {kind: to_signed(pixels[kind], target.black_white).clamp(-1, 1) for kind in sets if kind != "source"}
     counts = f"{len(split['source'])} validation sources and {len(target)} targets"
-    if min(len(split["source"]), len(target)) < FEWEST:
-        print(f"No verdict: {counts} are too few to tell. It takes {FEWEST} a side.")
+    if not (split["source"].unseen() and target.unseen()):
+        print("No verdict: the validation images of one side are all training images too.")
+    elif min(len(split["source"]), len(target)) < FEWEST:
+        print(f"No verdict: {counts} are too few. It takes {FEWEST} a side, as in your own valA/ and valB/.")
     else:
         three = x["generated"], x["rescaled"], x["target"]
         if target.paired:  # the best guess at a partner is smooth, so texture is a second question
@@ -101,6 +103,7 @@ def alike(generated: Tensor, control: Tensor, partners: Tensor) -> str:
     """Whether the outputs correlate better with their partners than the control does. MSE would reward a flat gray."""
     *both, true = ((x - x.nanmean((0, 2, 3), True)).nan_to_num().flatten(1) for x in (generated, control, partners))
     ours, theirs = (F.cosine_similarity(x, true) for x in both)
+    theirs = theirs if theirs.mean() > 0 else -theirs  # rescaling could turn dark into bright too
     word = judge((ours - theirs).mean(), (ours - theirs).std() / len(ours) ** 0.5, CLEAR_CORRELATION)
     return f"{word}: a correlation of {ours.mean():.2f}, against {theirs.mean():.2f} for rescaling"
 

@@ -108,6 +108,9 @@ CHANNELS = [
     ["channel001", "channel002"],
     ["B02_10m", "B11_20m"],
     ["Brightfield", "blue", "yellow"],
+    ["red", "green", "blue"],
+    ["405", "488", "561"],
+    ["AGP", "DNA", "ER", "Mito", "RNA"],
 ]
 FIELDS = ["well{}", "img_{:03d}", "A{:02d}_s1", "2024-05-{}", "r{:02d}f1"]
 
@@ -137,7 +140,7 @@ def test_usual_names_are_guessed_and_gathered():
         ("s{}_C00{}T001", "12", "C001,C002"),
         ("plate_A0{}f01d{}", "012", "d0,d1,d2"),
         ("B02_T0001F001L01A0{1}Z0{0}C0{1}", "12", "C01,C02"),
-        ("gal{}_{}", "gir", "g,i,r"),
+        ("gal{}_{}", "gri", "g,r,i"),
     ],
 )
 def test_instruments_own_names_are_guessed_and_gathered(style, channels, endings):
@@ -147,11 +150,18 @@ def test_instruments_own_names_are_guessed_and_gathered(style, channels, endings
     assert list(channel_files.gather(names, ending_list(endings)).values()) == images
 
 
-def test_the_channels_of_both_sides_are_asked_for(tmp_path):
+def test_an_ending_is_no_part_of_a_word_and_a_long_series_is_no_image():
+    assert channel_files.present(["patch1.tif", "patch2.tif"], ["ch1", "ch2"]) == ()
+    assert channel_files.present(["wellAch1.tif", "imgCh2.tif"], ["ch1", "ch2"]) == ("ch1", "ch2")
+    assert channel_files.guess([f"B{i:02d}.png" for i in range(30)]) == ()
+
+
+@pytest.mark.parametrize("sides", ["AABB", "ABBB"])
+def test_the_channels_of_both_sides_are_asked_for(sides, tmp_path):
     rng = np.random.default_rng(0)
-    for name in (f"{side}/f{i}_w{w}" for i in range(8) for side, w in zip("AABB", "1234", strict=True)):
+    for name in (f"{side}/f{i}_w{w}" for i in range(8) for side, w in zip(sides, "1234", strict=True)):
         save_png(tmp_path / f"data/train{name}.png", rng.integers(0, 255, (8, 8), np.uint8))
-    for given in (None, ("w1", "w2")):
+    for given in (None, ("w1", "w2")[: sides.count("A")]):
         with pytest.raises(UserError, match=r"--channel-files w1,w2,w3,w4\."):
             load("data", channel_files=given)
 

@@ -103,6 +103,26 @@ def test_strips_are_taken_from_the_data_and_not_from_an_empty_margin(tmp_path):
     assert are_apart(train, val, test) and (len(val), len(test)) == (150, 150)
 
 
+def test_a_stacks_slices_give_up_the_same_strips_whatever_their_gaps(tmp_path):
+    root = make_maps(tmp_path / "data", [(20, 50)])
+    for path in root.glob("*/0.npy"):
+        stack = np.stack([np.load(path)] * 3)
+        stack[1, :, 30:] = np.nan
+        np.save(path, stack)
+    assert are_apart(*splits_of(load(root, patch=5), "source"))
+
+
+def test_a_resumed_run_cannot_hold_out_what_it_trained_on(tmp_path):
+    root = make_maps(tmp_path / "data", [(20, 50)])
+    for letter in "AB":
+        (root / f"test{letter}").mkdir()
+        np.save(root / f"test{letter}/new.npy", np.load(root / "trainA/0.npy")[::-1, :10])
+    fit("--data", root, "--patch", 5, "--out", "run", "--steps", 1)
+    shutil.rmtree(root / "testA")
+    with pytest.raises(UserError, match="other data"):
+        fit("--out", "run")
+
+
 def test_a_copy_of_an_image_gives_up_the_same_strips(tmp_path):
     root = make_maps(tmp_path / "data", [(15, 15)] * 4)
     for i in range(4):

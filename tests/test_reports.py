@@ -3,16 +3,17 @@
 import csv
 import os
 import re
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import fit, make_folder, stop_after
+from conftest import FILE_CASES, fit, make_folder, stop_after
 from PIL import Image
 
-from stochflow import checkpoints, data, plots, train, verdict
+from stochflow import checkpoints, data, plots, sample, scored, train, verdict
 from stochflow.rescaling import rescaled
 from stochflow.tasks import galaxies
 
@@ -57,6 +58,22 @@ def test_outputs_are_recognised_by_their_own_source_or_partner():
     partner = source + 5 * torch.randn_like(source)
     assert verdict.alike(partner, source, partner).startswith("yes: a correlation of 1.00")
     assert verdict.alike(source / 2, source, partner).startswith("no")  # fading is no gain
+    assert verdict.alike(0 * partner, -partner, partner).startswith("no")
+
+
+def test_rescaling_inverts_where_the_run_does(tmp_path):
+    run = fit("--data", FILE_CASES / "polarity", "--invert", "--steps", 1)
+    sample.main([str(run), "--out", "out"])
+    sets = scored.read_sets(scored.folders_of(tmp_path / "out", {}))
+    assert (sets["rescaled"].pixels() - sets["generated"].pixels()).abs().mean() < 0.03
+
+
+def test_there_is_no_verdict_on_training_images(tmp_path, capsys):
+    root = make_folder(tmp_path / "data", train=16)
+    for letter in "AB":
+        shutil.copytree(root / f"train{letter}", root / f"val{letter}")
+    fit("--data", root, "--steps", 1)
+    assert "No verdict: the validation images" in capsys.readouterr().out
 
 
 def test_a_few_steps_get_no_good_verdict_and_turned_copies_are_found(tmp_path, monkeypatch, capsys):
@@ -95,7 +112,7 @@ def test_the_log_has_every_step_once_after_a_resume(folder, tmp_path, capsys):
     assert [float(row["v_loss"]) for row in rows] == pytest.approx(checkpoint["losses"][:, 0].tolist(), rel=1e-5)
     held_out = {int(row["step"]): float(row["held_out_eta_loss"]) for row in rows if row["held_out_v_loss"]}
     assert held_out == pytest.approx({step: checkpoint["held_out_losses"][step][1] for step in (3, 6)}, rel=1e-5)
-    assert "too few to tell" in capsys.readouterr().out
+    assert "are too few" in capsys.readouterr().out
 
 
 def test_a_picture_shows_large_images_pixel_for_pixel_and_a_change_in_the_last_band(tmp_path):

@@ -126,16 +126,22 @@ def test_a_run_in_stage_one_is_refused(folder):
 
 def test_pairs_leap_unless_another_grid_is_asked_for():
     trained = vars(tasks.configure({"data": "x", "paired": True}))
-    for given, middle in [({}, 0.85), ({"seed": 1}, 0.85), ({"steps": 2}, 0.5), ({"reverse": True}, 0.5)]:
+    for given, middle in [
+        ({}, 0.85),
+        ({"steps": 2}, 0.85),
+        ({"fast": True}, 0.85),
+        ({"kappa": 1}, 0.5),
+        ({"reverse": True}, 0.5),
+    ]:
         assert sample.choose_sampler(trained, given).grid.tolist() == pytest.approx([0, middle, 1])
 
 
-def test_fast_takes_four_evaluations_and_no_other_solver(run, folder, tmp_path):
+def test_fast_takes_at_most_four_evaluations_and_no_other_solver(run, folder, tmp_path):
     paired = fit("--data", folder, "--coupling", "paired")
-    for own, solver in [(run, "midpoint"), (paired, "euler")]:
+    for own, sampler in [(run, ("midpoint", 4)), (paired, ("euler", 2))]:
         sample.main([str(own), "--out", "out", "--fast"])
         record = json.loads((tmp_path / "out/sampling.json").read_text())
-        assert (record["solver"], record["nfe"]) == (solver, 4)
+        assert (record["solver"], record["nfe"]) == sampler
     with pytest.raises(UserError, match="--fast chooses"):
         translate(run, "--fast")
 

@@ -119,6 +119,7 @@ def finish(
             bands=bands or recipe.bands,
             nodata=nodata_codes(config.nodata, side),
             own_resolution=not config.size,
+            negative=bool(config.invert),
         )
         for side, recipe, bands in [("source", source, config.source_bands), ("target", target, config.target_bands)]
     }
