@@ -52,6 +52,8 @@ from . import accuracy, answers, predictor, report
 from .answers import Legend
 from .predictor import Predictor
 
+LEAST_CONTEXT = 64  # pixels a side that our model trains on, if the scenes have them, however small the flow's patches
+
 
 @dataclass(frozen=True)
 class Test:
@@ -87,13 +89,17 @@ def prepare(
     ignored: Sequence[int] = (),
 ) -> Test:
     """The frozen model, ours or the exported `model`, with a run's held-out scenes and their masks."""
-    dataset = tasks.load(replace(start.stored_config(run, options), max_train=None))
+    config = replace(start.stored_config(run, options), max_train=None)
+    dataset = tasks.load(config)
     for side, stored in held_out.load(run, split).items():
         if stored.names != dataset[split][side].names:  # then the flow may have trained on what is held out now
             raise UserError(f"the {split} split has changed since {run} was trained. Run its training command again.")
     held = held_out.without_duplicates(dataset[split])
     source, target = answers.same_scenes(held["source"], held["target"])
     source = answers.with_masks(source, split)
+    context = min(target.shape[-1], LEAST_CONTEXT)
+    if dataset["train"]["target"].shape[-1] < context:
+        dataset = tasks.load(replace(config, patch=context))
     target, train = replace(target, names=source.names), answers.with_masks(dataset["train"]["target"], "training")
     legend = answers.find_legend(train, getattr(tasks.TASKS.get(options["data"]), "CLASSES", None), ignored)
     steps = steps or max(1000, 5 * len(train) // predictor.BATCH)

@@ -229,3 +229,10 @@ def test_partners_and_masks_of_other_proportions_are_refused(tmp_path):
     save_png(root / "trainB/X1.tif", np.full((16, 48), 9, np.uint8))
     with pytest.raises(UserError, match=r"x1\.png is 16 x 16 px and .*X1\.tif is 48 x 16"):
         load(root)
+
+
+def test_our_model_trains_on_whole_small_scenes_whatever_the_flows_patches(tmp_path, monkeypatch):
+    run = fit("--data", make_pairs(tmp_path / "data", side=16), "--paired", "--steps", 1)
+    monkeypatch.setattr(adapt.predictor, "trained", lambda train, *_: train)
+    options = checkpoints.load(run)["options"]
+    assert options["crop"] == 0.5 and adapt.prepare(run, options, "test").predict.shape == (1, 16, 16)
