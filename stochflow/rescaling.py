@@ -18,7 +18,7 @@ from stochflow.transforms import repeat_channels, rounded
 def rescaled(sources: Images, targets: Images, scales: dict[str, Scale] | None = None) -> Images:
     """The sources with the targets' mean and deviation in each channel, and with their channels and number type.
 
-    The statistics are a run's `scales`, or else those of the two sets, measured as training measures them.
+    The statistics are a run's `scales`, or else those of the two sets themselves.
     """
     start, end = (scales["source"], scales["target"]) if scales else (scale_of(sources), scale_of(targets))
     if sources.recipe.negative and not scales:  # a run's own scales invert already
@@ -33,5 +33,8 @@ def rescaled(sources: Images, targets: Images, scales: dict[str, Scale] | None =
 
 
 def scale_of(images: Images) -> Scale:
-    """A set's statistics. A channel that is no-data throughout counts as constant."""
-    return fit_scale(images.summary.masked_fill(images.summary.isnan().all(dim=1, keepdim=True), 0))
+    """A set's plain mean and deviation. A channel that is no-data throughout counts as constant."""
+    values = images.summary.double().masked_fill(images.summary.isnan().all(dim=1, keepdim=True), 0)
+    scale, mean = fit_scale(values), values.nanmean(dim=1, keepdim=True)
+    std = (values - mean).square().nanmean(dim=1).sqrt()[:, None, None]
+    return replace(scale, mean=mean[:, None], std=std.where(std > 0, scale.std))
