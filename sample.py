@@ -200,9 +200,7 @@ class Flow:
     domains: Mapping[str, Domain] = field(default_factory=dict)  # each side's size, channels and number type
     options: Mapping[str, Any] = field(default_factory=dict)  # of its training
     step: int = 0  # that its training had reached
-    period: int = (
-        0  # shifting an image by so many pixels only shifts its translation; 0 if none does, as with GroupNorm
-    )
+    period: int = 0  # shifting an image by so many pixels only shifts its translation; 0 if none does
 
     def __call__(self, image: np.ndarray, *, label: str | None = None, **options: Any) -> np.ndarray:
         """Translate an array (H, W), (H, W, C) or (N, H, W, C), from the source's units into the target's.

@@ -20,10 +20,13 @@ def mark_duplicates(dataset: Dataset) -> None:
     """Tell each held-out set which of its images are duplicates. In pairs, a duplicate's partner is one too."""
     trained = {images.digests[name] for images in dataset["train"].values() for name in images.names}
     for name in ("val", "test"):
-        split, found = dataset[name], {}
+        split, found = dataset[name], dict[str, list[str]]()
         for side, x in split.items():
-            near = near_copies(x, dataset["train"][side]) if x.files and not x.strips else []
-            found[side] = [n for n in x.names if not x.strips and (x.digests[n] in trained or n in near)]
+            if x.strips:  # these are the training images, of which it takes other regions
+                found[side] = []
+                continue
+            near = near_copies(x, dataset["train"][side]) if x.files else []
+            found[side] = [n for n in x.names if x.digests[n] in trained or n in near]
         for side, x in split.items():
             if found[side]:
                 note(

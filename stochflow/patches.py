@@ -65,12 +65,16 @@ def cut_dataset(dataset: Dataset, config: Config) -> Dataset:
 
     in_strips = any(images.strips for images in train.values())
     scored = side if in_strips else max(side, min(whole_side(config, own) or 0 for own in sizes))  # small ones whole
-    distinct = {(kind, images.origin()): images for kind, images in sets}  # splits that share images share a store
-    stores = {key: pixel_store.keep(images) for key, images in distinct.items()}
+    kept: dict[tuple[str, str], Store] = {}
+
+    def store(kind: str, images: Images) -> Store:
+        """Splits that share their images share a store."""
+        if (key := (kind, images.origin())) not in kept:
+            kept[key] = pixel_store.keep(images)
+        return kept[key]
+
     return {
-        name: cut_split(
-            name, split, {k: stores[k, x.origin()] for k, x in split.items()}, scored if name != "train" else side
-        )
+        name: cut_split(name, split, {k: store(k, x) for k, x in split.items()}, side if name == "train" else scored)
         for name, split in dataset.items()
     }
 
@@ -100,9 +104,9 @@ def divide(images: Images, name: str, stores: Sequence[Store], side: int) -> dic
     a copy of it is divided alike. An image without room for them goes to training.
     """
     whole, held_out = (0, 0, *images.size_of(name)), images.strips
-    stores = [] if name in images.stacks else stores  # all slices are divided alike, wherever each has its gaps
     if not held_out:
         return dict.fromkeys(("train", "val", "test"), whole)
+    stores = [] if name in images.stacks else stores  # all slices are divided alike, wherever each has its gaps
     corners = find_cells(stores, name, whole, side, cover=False)[:, 0]
     count = len(held_out) * max(1, round(HELD_OUT_SHARE * len(corners)))
     if len(corners) <= count:
