@@ -17,6 +17,7 @@ from torch import Tensor
 from stochflow import storage
 from stochflow.cli import UserError, note
 from stochflow.data import Dataset, Images, Recipe, Split
+from stochflow.formats.npy import PARSING
 
 FILE, INDEX = "held_out.npz", "index.json"
 
@@ -61,9 +62,11 @@ def load(run: Path, split: str) -> Split:
 
         def read(name: str) -> Tensor:
             try:
-                return torch.from_numpy(np.load(io.BytesIO(archive.read(f"{key}/{number[name]}.npy"))).astype("f4"))
+                content = io.BytesIO(archive.read(f"{key}/{number[name]}.npy"))
             except zipfile.BadZipFile:
                 raise damaged from None
+            with PARSING:
+                return torch.from_numpy(np.load(content).astype("f4"))
 
         restored: dict[str, Any] = {"names": fields["names"], "recipe": Recipe(**with_tuples(fields["recipe"]))}
         restored["files"] = dict.fromkeys(fields["names"], (run / FILE,))
