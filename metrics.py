@@ -10,7 +10,6 @@ Where the right answers are known, PSNR, SSIM and LPIPS compare with them.
     python metrics.py --generated G --target T [--source S]
 """
 
-import json
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -21,16 +20,15 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from tqdm import tqdm
 
-from stochflow import cli, devices, storage, transforms
+from stochflow import cli, devices, scored, storage, transforms
 from stochflow.cli import UserError, note
 from stochflow.data import Images
 from stochflow.nodata import where_missing
-from stochflow.outputs import CLASSES, read_record
 from stochflow.pretrained import weights
 from stochflow.pretrained.inception import Inception, fold_norms
 from stochflow.pretrained.lpips import LPIPS
-from stochflow.score_table import KEY_ENDINGS, Scores, format_comparison, format_scores
-from stochflow.scored import KINDS, Sets, differing_settings, folders_of, make_parser, read_sets, with_shared_gaps
+from stochflow.score_table import KEY_ENDINGS, Scores, print_scores
+from stochflow.scored import Sets, mean_over_pairs, pixels_of_both
 
 FEATURES_VERSION = "every band"  # change it with `as_rgb`, so that cached features are made again
 KID_BLOCK = 4096  # images a side in one kernel matrix
@@ -155,18 +153,6 @@ def feature_extractor(inception: str) -> Callable[[Images], Tensor]:
     return features
 
 
-def pixels_of_both(a: Images, b: Images) -> list[Tensor]:
-    """The pixels of two sets, with the channels of one repeated if it has fewer."""
-    return [transforms.repeat_channels(images.pixels(), max(a.shape[0], b.shape[0])) for images in (a, b)]
-
-
-def mean_over_pairs(score: Callable[[Tensor, Tensor], Tensor], a: Images, b: Images) -> float:
-    """The mean of a score between image i of a and image i of b, a batch at a time."""
-    size = devices.batch_size(a.shape) // 4 + 1
-    pairs = zip(a.batches(size), b.batches(size), strict=True)
-    return float(torch.cat([score(*pixels_of_both(*pair)).cpu() for pair in pairs]).double().nanmean())
-
-
 def correspondence(sets: Sets) -> Scores:
     """How much the outputs, and the rescaled sources, keep of the sources: the MSE between them, and `matched`."""
     source, generated = sets["source"], sets["generated"]
@@ -221,54 +207,31 @@ def distances(features: dict[str, Tensor]) -> Scores:
     return scores
 
 
-def per_class(features: dict[str, Tensor], sets: Sets, classes: dict[str, dict[str, str]]) -> dict[str, Scores]:
-    """Each class's outputs, and the sources that they came from, against that class's targets."""
-    labels = {kind: [classes[kind].get(name) for name in sets[kind].names] for kind in ("generated", "target")}
-    labels["source"] = labels["rescaled"] = labels["generated"]
-    return {
-        name: distances({kind: x[torch.tensor([own == name for own in labels[kind]])] for kind, x in features.items()})
-        for name in sorted(set(classes["target"].values()))
-    }
-
-
-def score_sets(sets: Sets, extract: Callable[[Images], Tensor], classes: dict[str, dict[str, str]]) -> Scores:
+def score_sets(sets: Sets, extract: Callable[[Images], Tensor]) -> Scores:
     """Every score that applies to the sets, with `extract` for their features."""
-    compared = with_shared_gaps({kind: images for kind, images in sets.items() if kind != "truth"})
+    compared = scored.with_shared_gaps({kind: images for kind, images in sets.items() if kind != "truth"})
     features = {kind: extract(images) for kind, images in compared.items()}
     scores = distances(features)
     if "source" in sets:
         scores |= correspondence(sets)
     if "truth" in sets:
         scores |= against_truth(sets)
-    if "target" in classes:
-        scores["classes"] = per_class(features, sets, classes)
+    for name, members in scored.class_members(sets).items():  # each class's outputs against that class's targets
+        own = {kind: x[members[kind]] for kind, x in features.items()}
+        scores.setdefault("classes", {})[name] = distances(own)
     return {name: value for name, value in scores.items() if value == value}  # NaN: no valid pixels to score
 
 
 def score(folders: dict[str, Path], inception: str) -> Scores:
     """Every score that applies to the folders, which are named "generated", "target", "source" and "truth"."""
-    return score_sets(read_sets(folders), feature_extractor(inception), classes={})
+    return score_sets(scored.read_sets(folders), feature_extractor(inception))
 
 
 def main(argv: Sequence[str]) -> None:
-    args = make_parser(__doc__).parse_intermixed_args(argv)
-    given = {kind: folder for kind in KINDS if (folder := getattr(args, kind))}
-    if args.generated and len(args.dirs) > 1:
-        raise UserError("--generated would replace the outputs of every DIR. Give one DIR, or leave it out.")
-    read = {out: read_sets(folders_of(out, given), args.nodata, args.pages) for out in args.dirs or [None]}
-    extract, found = feature_extractor(args.inception), {}
-    for out, sets in read.items():
-        scores = score_sets(sets, extract, {} if args.generated or args.target else read_record(out, CLASSES))
-        scores |= {"inception": args.inception, "comparable_with_published_fid": args.inception == "standard"}
-        found[str(out)] = scores
-    if len(args.dirs) > 1:
-        found = {name: found[name] | settings for name, settings in differing_settings(args.dirs).items()}
-        print(json.dumps(found) if args.json else format_comparison(found))
-    else:
-        (scores,) = found.values()
-        print(json.dumps(scores) if args.json else format_scores(scores))
-    if args.inception == "torchvision":
-        (note if args.json else print)("With torchvision's Inception weights: not comparable with published FID.")
+    args = scored.make_parser(__doc__).parse_intermixed_args(argv)
+    folders = scored.read_given(args)  # all are checked before any is scored
+    extract = feature_extractor(args.inception)
+    print_scores({out: score_sets(sets, extract) for out, sets in folders.items()}, args.inception, args.json)
 
 
 if __name__ == "__main__":

@@ -28,23 +28,11 @@ from torch import Tensor, nn
 from stochflow import interpolants, unet, vae
 
 # isort: split
-from stochflow import (
-    animation,
-    checkpoints,
-    class_labels,
-    cli,
-    devices,
-    held_out,
-    inputs,
-    latents,
-    outputs,
-    runs,
-    tiling,
-)
+from stochflow import animation, checkpoints, class_labels, cli, devices, held_out, inputs, latents, outputs, tiling
 from stochflow.checkpoints import Checkpoint
-from stochflow.cli import UserError
 from stochflow.data import Domain, Images
 from stochflow.latents import Codec
+from stochflow.runs import load_autoencoder
 from stochflow.sampling_options import given_options, make_parser, resolve_options
 
 Field = Callable[[Tensor, Tensor], Tensor]  # (x, t) -> dx/dt, where t is a scalar
@@ -209,12 +197,10 @@ class Flow:
         scene, nodata, any_units, and `label` for --class. A mistake raises stochflow.UserError.
         """
         flags = {name: options.pop(name, None) for name in ("scene", "nodata", "any_units")}
-        sampler = choose_sampler(self.options, options)
+        sampler, label = choose_sampler(self.options, options), class_labels.find_class(label, self.classes)
         start, end = (self.domains[side] for side in sampler.sides)
         sources, names = inputs.from_array(image, start, end, flags)
-        sources = class_labels.assign(
-            sources, end.class_counts, class_labels.find_class(label, self.classes), sampler.seed
-        )
+        sources = class_labels.assign(sources, end.class_counts, label, sampler.seed)
         layout = tiling.choose(start, self.period, self.codec.factor, flags["scene"])
         return outputs.to_array(dict(translate_tiled(self, sampler, sources, layout)), names, np.ndim(image))
 
@@ -303,7 +289,7 @@ def load(run: str | Path) -> Flow:
     checkpoints.require_known(checkpoint["options"], {name: CHOICES[name] for name in ("gamma", "network")})
     model = unet.NETWORKS[checkpoint["options"]["network"]](**checkpoint["unet"])
     model.load_state_dict(checkpoint["ema"])
-    saved = runs.load_autoencoder(Path(run), checkpoint)
+    saved = load_autoencoder(Path(run), checkpoint)
     codec = latents.load_codec(checkpoint["codec"], vae.build(saved) if saved else None)
     return make_flow(devices.place(model), codec, checkpoint)
 
@@ -324,20 +310,7 @@ def make_flow(model: nn.Module, codec: Codec, checkpoint: Checkpoint, in_stage_o
 
 def choose_sampler(trained: Mapping[str, Any], given: Mapping[str, Any]) -> Sampler:
     """The options that were `given`, and for the rest the solver, steps and noise that the run was `trained` for."""
-    sampler = Sampler(**resolve_options(trained, given, solver_names()))
-    if sampler.solver in SDE_SOLVERS and trained["gamma_scale"] == 0:
-        raise UserError("an SDE needs the score, which a run with --gamma-scale 0 does not have. Use --solver heun.")
-    if sampler.reverse and trained["source_noise"]:
-        raise UserError("--reverse would end on noisy sources, where this flow starts. Train with --source-noise 0.")
-    if sampler.reverse and sampler.solver in SDE_SOLVERS:
-        raise UserError("--reverse follows the ODE. Use --solver heun, midpoint or euler.")
-    if sampler.reverse and trained["classes"]:
-        raise UserError("--reverse does not know each image's class. Train without --classes.")
-    return sampler
-
-
-def solver_names() -> list[str]:
-    return [*ODE_SOLVERS, *SDE_SOLVERS]
+    return Sampler(**resolve_options(trained, given, ODE_SOLVERS, SDE_SOLVERS))
 
 
 def film(path: Path, flow: Flow, sampler: Sampler, sources: Images) -> None:
@@ -350,7 +323,7 @@ def film(path: Path, flow: Flow, sampler: Sampler, sources: Images) -> None:
 
 
 def main(argv: Sequence[str]) -> None:
-    args = make_parser(__doc__, solver_names()).parse_args(argv)
+    args = make_parser(__doc__, [*ODE_SOLVERS, *SDE_SOLVERS]).parse_args(argv)
     outputs.check(args.out, args.input)
     flow = load(args.run)
     sampler = choose_sampler(flow.options, given_options(args))
@@ -369,7 +342,6 @@ def main(argv: Sequence[str]) -> None:
         outputs.write_split(args.out, args.run, record, sources, translate(flow, sampler, sources), end, split)
     if args.animate:
         film(args.out / outputs.FILM, flow, sampler, tiling.first_tiles(sources, layout))
-        print(f"Film:    {args.out / outputs.FILM}")
 
 
 if __name__ == "__main__":

@@ -25,23 +25,9 @@ from torch import Tensor, nn
 from stochflow import interpolants, sample, unet, vae
 
 # isort: split
-from stochflow import (
-    checkpoints,
-    class_labels,
-    cli,
-    data,
-    devices,
-    latents,
-    loop,
-    monitor,
-    nodata,
-    optim,
-    processes,
-    runs,
-    tasks,
-)
+from stochflow import checkpoints, cli, data, devices, latents, loop, monitor, nodata, optim, processes, runs, tasks
 from stochflow.autoencoders import TrainingImages
-from stochflow.checkpoints import CodecState
+from stochflow.class_labels import assign_to_split
 from stochflow.config import Config, make_parser
 from stochflow.initial_weights import copy_into
 from stochflow.latents import Codec, Latents
@@ -83,7 +69,7 @@ def prepare_codec(run: runs.Run) -> Codec:
     return latents.load_codec(run.checkpoint["codec"], vae.build(saved) if saved else None)
 
 
-def fit_codec(run: runs.Run) -> CodecState:
+def fit_codec(run: runs.Run) -> checkpoints.CodecState:
     """Measure each side's pixels, fit or train the autoencoder on both sides, and measure its latents."""
     split = run.dataset["train"]
     scales = {side: run.fit_scale(side) for side in split}
@@ -111,9 +97,7 @@ def training_loop(run: runs.Run, codec: Codec, training: Sides, validation: Side
     ema = copy.deepcopy(model)
     optimiser = make_optimiser(model, config)
     network = devices.compiled(processes.distributed(model), config.steps)  # `model`, wrapped for GPUs if need be
-    cli.note(
-        f"{type(model).__name__} of {sum(p.numel() for p in model.parameters()):,} parameters, on {devices.pick()}"
-    )
+    monitor.announce_network(model)
 
     first_step, stage_one_steps = checkpoint["step"], checkpoint["stage_one"]  # the second is 0 without --two-stage
     # Room for the two losses of each step to come.
@@ -274,7 +258,7 @@ def translate_validation(
     flow = sample.make_flow(ema, codec, run.checkpoint, in_stage_one)
     sampler = sample.choose_sampler(flow.options, {})
     split = {kind: images.spread(limit) for kind, images in run.validation.items()}
-    sources = class_labels.assign_to_split(split, None, sampler.seed)
+    sources = assign_to_split(split, None, sampler.seed)
     return split | {"source": sources, "generated": data.concatenate(sample.translate(flow, sampler, sources))}
 
 

@@ -346,11 +346,8 @@ def load_or_train(choice: Choice, images: TrainingImages, config: Config) -> Sav
             training_loop(vae, choice.kind, images, config, unfinished)
         else:
             fine_tuning.load_and_tune(vae, choice, images, config, unfinished)
-        return {
-            "kind": choice.kind,
-            "architecture": shape,
-            "weights": {k: w.cpu() for k, w in vae.state_dict().items()},
-        }
+        weights = {name: tensor.cpu() for name, tensor in vae.state_dict().items()}
+        return {"kind": choice.kind, "architecture": shape, "weights": weights}
 
     key = autoencoders.cache_key(choice, images, shape, config, code=Path(__file__))
     return storage.cached_training("autoencoders", key, train)

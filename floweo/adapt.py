@@ -183,7 +183,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--ignore", type=answers.mask_value, action="append", default=[], help="a mask's value or #rrggbb"
     )
-    sampling_options.add_solver_flags(parser, sample.solver_names())
+    sampling_options.add_solver_flags(parser, [*sample.ODE_SOLVERS, *sample.SDE_SOLVERS])
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parser.parse_args(argv)
 

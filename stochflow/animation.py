@@ -35,3 +35,4 @@ def draw(
     milliseconds = [800, *[2000 // len(frames)] * (len(frames) - 2), 1200]
     with privacy.as_private_as(sources.paths(), path), storage.replacing(path) as file:
         frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)
+    print(f"Film:    {path}")

@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from stochflow import cli, plots, provenance, runs
+from torch import nn
+
+from stochflow import cli, devices, plots, provenance, runs
 from stochflow.checkpoints import Checkpoint
 from stochflow.config import Config
 from stochflow.data import Split
@@ -18,13 +20,16 @@ def announce(config: Config, method: str, run: Path, checkpoint: Checkpoint) -> 
     provenance.note_changes(run, checkpoint["code"])
     if method != "flow":
         return
-    print(
-        "  two-stage training:",
-        f"from noise for {stage_one_steps} of {config.steps} steps" if stage_one_steps else "off",
-    )
+    two_stage = f"from noise for {stage_one_steps} of {config.steps} steps"
+    print("  two-stage training:", two_stage if stage_one_steps else "off")
     print("  source noise:      ", f"{config.source_noise:g}" if config.source_noise else "off")
     print("  interpolant noise: ", gamma if config.gamma_scale else "off")
     print("  coupling:          ", config.coupling, flush=True)
+
+
+def announce_network(model: nn.Module) -> None:
+    parameters = sum(weight.numel() for weight in model.parameters())
+    cli.note(f"{type(model).__name__} of {parameters:,} parameters, on {devices.pick()}")
 
 
 def draw_samples(run: Path, validation: Split, step: int, in_stage_one: bool) -> None:

@@ -1,7 +1,7 @@
 """The options of a translation: their flags, and how they combine with a run's own way of sampling."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,21 +58,37 @@ def given_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in vars(args).items() if name in OPTIONS}
 
 
-def resolve_options(trained: Mapping[str, Any], given: Mapping[str, Any], solvers: Sequence[str]) -> dict[str, Any]:
+def resolve_options(
+    trained: Mapping[str, Any], given: Mapping[str, Any], ode_solvers: Collection[str], sde_solvers: Collection[str]
+) -> dict[str, Any]:
     """The fields of a Sampler: the `given` options, from flags or keywords, over the defaults of a run's training."""
+    solvers = [*ode_solvers, *sde_solvers]
     options = {name: checked(name, value, solvers) for name, value in given.items() if value is not None}
+    refuse_unsuited(trained, options, stochastic=options.get("solver", trained["solver"]) in sde_solvers)
     if options.pop("fast", False):
         if options.keys() & {"solver", "steps"}:
             raise UserError("--fast chooses the solver and its steps. Leave out --solver and --steps, or --fast.")
         for_pairs = "euler", min(4, trained["solver_steps"])
         options["solver"], options["steps"] = for_pairs if trained["coupling"] == "paired" else ("midpoint", 2)
-    if options.get("guidance", 1) != 1 and not trained["classes"]:
-        raise UserError("--guidance needs a run that was trained with --classes.")
     if options.get("solver", trained["solver"]) != trained["solver"]:  # the run's few steps suit only its own solver
         options.setdefault("steps", 50)
     own = {"solver": trained["solver"], "steps": trained["solver_steps"], "kappa": trained["kappa"], "reverse": False}
     as_trained = all(options.get(name, value) == value for name, value in own.items())
     return own | {"noise": trained["source_noise"], "leap": trained["leap"] if as_trained else 0.0} | options
+
+
+def refuse_unsuited(trained: Mapping[str, Any], options: Mapping[str, Any], stochastic: bool) -> None:
+    """Refuse options that the way a run was trained rules out. `stochastic` says that the solver is an SDE's."""
+    if options.get("guidance", 1) != 1 and not trained["classes"]:
+        raise UserError("--guidance needs a run that was trained with --classes.")
+    if stochastic and trained["gamma_scale"] == 0:
+        raise UserError("an SDE needs the score, which a run with --gamma-scale 0 does not have. Use --solver heun.")
+    if options.get("reverse") and trained["source_noise"]:
+        raise UserError("--reverse would end on noisy sources, where this flow starts. Train with --source-noise 0.")
+    if options.get("reverse") and stochastic:
+        raise UserError("--reverse follows the ODE. Use --solver heun, midpoint or euler.")
+    if options.get("reverse") and trained["classes"]:
+        raise UserError("--reverse does not know each image's class. Train without --classes.")
 
 
 def checked(name: str, value: Any, solvers: Sequence[str]) -> Any:

@@ -1,9 +1,13 @@
 """The tables that `metrics.py` prints: each score beside those of rescaling alone and of doing nothing."""
 
+import json
 import math
+from pathlib import Path
 from typing import Any
 
-from stochflow.cli import printable
+from stochflow.checkpoints import OPTIONS_FILE
+from stochflow.cli import note, printable
+from stochflow.outputs import RECORD, read_record
 
 Scores = dict[str, Any]  # by their JSON keys
 
@@ -13,6 +17,21 @@ ROWS = {
     "mse_truth": ("MSE to truth", ".4f"), "psnr": ("PSNR", ".2f"), "ssim": ("SSIM", ".3f"), "lpips": ("LPIPS", ".3f"),
     "radius": ("radius error", ".1%"), "flux": ("flux error", ".1%"), "colour": ("g - i error", ".3f"),
 }  # fmt: skip
+NO_SETTINGS = {"out", "run", "seconds", "training_step", "save_every", "carved", "stochflow_format"}
+
+
+def print_scores(folders: dict[Path | None, Scores], inception: str, as_json: bool) -> None:
+    """Print one output folder's scores, or a row for each of several."""
+    weights = {"inception": inception, "comparable_with_published_fid": inception == "standard"}
+    if len(folders) > 1:
+        settings = differing_settings([out for out in folders if out])
+        found = {str(out): folders[out] | weights | own for out, own in settings.items()}
+        print(json.dumps(found) if as_json else format_comparison(found))
+    else:
+        (scores,) = folders.values()
+        print(json.dumps(scores | weights) if as_json else format_scores(scores))
+    if inception == "torchvision":
+        (note if as_json else print)("With torchvision's Inception weights: not comparable with published FID.")
 
 
 def controls(scores: Scores) -> dict[str, Scores]:
@@ -55,6 +74,22 @@ def format_scores(scores: Scores) -> str:
     if scores.get("n_matched", math.inf) < scores["n_generated"]:
         lines.append(f"Matching is past its limit, and used a seeded sample of {scores['n_matched']} images.")
     return "\n".join(lines)
+
+
+def differing_settings(outputs: list[Path]) -> dict[Path, dict[str, Any]]:
+    """For each output folder, the options of its "run" and of its "sampling" that another one has set otherwise."""
+    found = {}
+    for output in outputs:
+        record = read_record(output, RECORD)
+        options = read_record(output / record["run"], OPTIONS_FILE) if "run" in record else {}
+        trained = {"steps": record["training_step"]} if "training_step" in record else {}  # it may have gone on since
+        found[output] = {"run": options | trained, "sampling": record}
+
+    def differing(part: str, own: dict[str, Any]) -> dict[str, Any]:
+        others = [parts[part] for parts in found.values()]
+        return {k: v for k, v in own.items() if k not in NO_SETTINGS and any(x.get(k, v) != v for x in others)}
+
+    return {out: {part: differing(part, own) for part, own in parts.items()} for out, parts in found.items()}
 
 
 def format_comparison(folders: dict[str, Scores]) -> str:

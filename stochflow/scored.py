@@ -1,27 +1,25 @@
 """The folders that `metrics.py` is given, as sets of images on one scale. Sets that cannot be compared are refused."""
 
+import argparse
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from stochflow import formats, image_sets, transforms
-from stochflow.checkpoints import OPTIONS_FILE
+from stochflow import devices, formats, image_sets, transforms
 from stochflow.cli import Parser, UserError, note
 from stochflow.config import PAGES, nodata_codes, nodata_value
 from stochflow.data import Images
 from stochflow.listing import output_names
 from stochflow.nodata import where_missing
 from stochflow.normalisation import to_signed
-from stochflow.outputs import RECORD, read_record
+from stochflow.outputs import CLASSES, RECORD, read_record
 from stochflow.rescaling import rescaled
 from stochflow.transforms import repeat_channels
 
 KINDS = ("generated", "target", "source", "truth")
-
-NO_SETTINGS = {"out", "run", "seconds", "training_step", "save_every", "carved", "stochflow_format"}
 FEW_IMAGES = 100  # a side, for an FID
 
 Sets = dict[str, Images]  # by kind
@@ -42,9 +40,8 @@ def same_units(images: Images, target: Images) -> bool:
     """Whether two sets have one depth, and ranges that overlap in most bands, as decibels and reflectances do not."""
     (black, white), (low, high) = images.black_white, repeat_channels(target.black_white, images.shape[0])
     overlap = (white.minimum(high) - black.maximum(low)) / (white.maximum(high) - black.minimum(low))
-    return transforms.depth(images.dtype) == transforms.depth(target.dtype) and bool(
-        (overlap > 0.1).float().mean() >= 0.5
-    )
+    same_depth = transforms.depth(images.dtype) == transforms.depth(target.dtype)
+    return same_depth and bool((overlap > 0.1).float().mean() >= 0.5)
 
 
 def on_one_scale(sets: Sets, one_call: bool) -> Sets:
@@ -94,6 +91,27 @@ def with_shared_gaps(sets: Sets) -> Sets:
         return replace(images, read=read)
 
     return {kind: shared(images) for kind, images in sets.items()} if gappy else sets
+
+
+def pixels_of_both(a: Images, b: Images) -> list[Tensor]:
+    """The pixels of two sets, with the channels of one repeated if it has fewer."""
+    return [repeat_channels(images.pixels(), max(a.shape[0], b.shape[0])) for images in (a, b)]
+
+
+def mean_over_pairs(score: Callable[[Tensor, Tensor], Tensor], a: Images, b: Images) -> float:
+    """The mean of a score between image i of a and image i of b, a batch at a time."""
+    size = devices.batch_size(a.shape) // 4 + 1
+    pairs = zip(a.batches(size), b.batches(size), strict=True)
+    return float(torch.cat([score(*pixels_of_both(*pair)).cpu() for pair in pairs]).double().nanmean())
+
+
+def class_members(sets: Sets) -> dict[str, dict[str, Tensor]]:
+    """For each class of the targets, which images of each set are in it. A source goes with its output."""
+    labelled = {kind: sets["target" if kind == "target" else "generated"] for kind in sets}
+    return {
+        label: {kind: torch.tensor([x.labels.get(name) == label for name in x.names]) for kind, x in labelled.items()}
+        for label in sorted(set(sets["target"].labels.values()))
+    }
 
 
 def note_weak_points(sets: Sets) -> None:
@@ -161,17 +179,12 @@ def folders_of(output: Path | None, given: dict[str, Path]) -> dict[str, Path]:
     return folders | given
 
 
-def differing_settings(outputs: list[Path]) -> dict[str, dict[str, Any]]:
-    """For each output folder, the options of its "run" and of its "sampling" that another one has set otherwise."""
-    found = {}
-    for output in outputs:
-        record = read_record(output, RECORD)
-        options = read_record(output / record["run"], OPTIONS_FILE) if "run" in record else {}
-        trained = {"steps": record["training_step"]} if "training_step" in record else {}  # it may have gone on since
-        found[str(output)] = {"run": options | trained, "sampling": record}
-
-    def differing(part: str, own: dict[str, Any]) -> dict[str, Any]:
-        others = [parts[part] for parts in found.values()]
-        return {k: v for k, v in own.items() if k not in NO_SETTINGS and any(x.get(k, v) != v for x in others)}
-
-    return {name: {part: differing(part, own) for part, own in parts.items()} for name, parts in found.items()}
+def read_given(args: argparse.Namespace) -> dict[Path | None, Sets]:
+    """The sets of each DIR that metrics.py was given, with any folder that a flag names in place of its own."""
+    given = {kind: folder for kind in KINDS if (folder := getattr(args, kind))}
+    if args.generated and len(args.dirs) > 1:
+        raise UserError("--generated would replace the outputs of every DIR. Give one DIR, or leave it out.")
+    found = {out: read_sets(folders_of(out, given), args.nodata, args.pages) for out in args.dirs or [None]}
+    for out, sets in found.items() if not (args.generated or args.target) else ():
+        sets |= {kind: replace(sets[kind], labels=labels) for kind, labels in read_record(out, CLASSES).items()}
+    return found

@@ -91,8 +91,8 @@ def facts_of(image: Tensor, dtype: np.dtype) -> Facts:
     own = image[:1] if gray else image
     rows = (strip.nan_to_num(math.inf) for band in own for strip in transforms.strips(band))
     content = storage.digest_in_pieces(tuple(own.shape), rows)
-    empty = all(strip.isnan().all() for strip in transforms.strips(image))
     empty_centre = all(strip.isnan().all() for strip in transforms.strips(centre_square(image)))
+    empty = empty_centre and all(strip.isnan().all() for strip in transforms.strips(image))
     extremes = [] if dtype == "uint8" else nodata.extremes(transforms.strips(own))
     return Facts(channels, height, width, dtype.name, gray, empty, empty_centre, content, extremes)
 
@@ -139,14 +139,9 @@ def examine_cached(jobs: Sequence[tuple[Entry, Recipe]]) -> list[Facts]:
     """The facts of every entry, from the cache until a file changes."""
     stamps = [" ".join([entry.name, *map(stamp, with_sidecars(entry))]) for entry, _ in jobs]
     recipes = [asdict(recipe) for recipe in dict.fromkeys(recipe for _, recipe in jobs)]
-    probes = [
-        examine(job) for job in jobs[:: len(jobs) // 4 + 1] if not is_large(job[0])
-    ]  # so that a reader's code counts
-    rows = storage.cached(
-        "surveys",
-        storage.digest(stamps, recipes, probes, [entry.header for entry, _ in jobs]),
-        lambda: list(map(tuple, examine_all(jobs))),
-    )
+    few = [job for job in jobs[:: len(jobs) // 4 + 1] if not is_large(job[0])]  # read now, so that an edit counts
+    key = storage.digest(stamps, recipes, list(map(examine, few)), [entry.header for entry, _ in jobs])
+    rows = storage.cached("surveys", key, lambda: list(map(tuple, examine_all(jobs))))
     return [Facts(*row) for row in rows]
 
 
