@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from stochflow import class_labels, config, devices, held_out, latents, outputs, sample, train
+from stochflow.data import Images
 from stochflow.latents import Codec
 from stochflow.runs import Run
 
@@ -35,10 +36,10 @@ def translate_split(
     """Write the output folder of the split that the record names, with a baseline's `move` in place of Algorithm 2."""
     split, seed = held_out.load_for_sampling(run.folder, record["split"]), run.config.seed
     sources, target = class_labels.assign_to_split(split, None, seed) if classes else split["source"], split["target"]
-    generated = (
-        latents.decode_batch(
-            codec, move(*sample.encode_batch(codec, batch, run.checkpoint["classes"], seed)), batch, target.dtype
-        )
-        for batch in sources.batches(devices.batch_size(sources.shape))
-    )
+
+    def translate(batch: Images) -> Images:
+        x1 = move(*sample.encode_batch(codec, batch, run.checkpoint["classes"], seed))
+        return latents.decode_batch(codec, x1, batch, target.dtype)
+
+    generated = map(translate, sources.batches(devices.batch_size(sources.shape)))
     outputs.write_split(out, run.folder, record, sources, generated, target.domain(), split)

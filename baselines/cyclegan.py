@@ -31,11 +31,8 @@ def training_loop(run: Run, objective: Objective, G: nn.Module, F: nn.Module, D_
     for a, b, lr in pixels.steps(run, G=G, F=F, D_a=D_a, D_b=D_b, **helpers):
         loss, fake_a, fake_b = objective(a, b)
         minimise(generators, loss, lr)
-        minimise(
-            discriminators,
-            discriminator_loss(D_b(b), D_b(pool_b(fake_b))) + discriminator_loss(D_a(a), D_a(pool_a(fake_a))),
-            lr,
-        )
+        loss = discriminator_loss(D_b(b), D_b(pool_b(fake_b))) + discriminator_loss(D_a(a), D_a(pool_a(fake_a)))
+        minimise(discriminators, loss, lr)
 
 
 def fit(run: Run, channels: int, width: int) -> Move:

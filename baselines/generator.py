@@ -20,12 +20,8 @@ from stochflow.views import View
 from . import command
 
 FROM_NOISE: dict[str, Any] = {
-    "two_stage": 0.0,
-    "source_noise": 1.0,
-    "gamma_scale": 0.0,
-    "coupling": "independent",
-    "times": "uniform",
-}
+    "two_stage": 0.0, "source_noise": 1.0, "gamma_scale": 0.0, "coupling": "independent", "times": "uniform",
+}  # fmt: skip
 
 # (flow, sampler, x0, the source domain's label, the label to reach, noise) -> x1
 Method = Callable[[sample.Flow, sample.Sampler, Tensor, Tensor, Tensor, sample.Noise], Tensor]

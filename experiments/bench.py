@@ -2,13 +2,11 @@
 
 The first table times whole commands, each in a new process: the scripts, the installed command if there is one, and
 Python. The second times the stages within one process, and holds the training step against the machine's own rate.
-On CUDA, the paper's own step is added. Given a run, it scores that run's solvers in place of all this.
+On CUDA, the paper's own step is added.
 
     python -m experiments.bench --inception torchvision
-    python -m experiments.bench RUN --inception torchvision [--nfe 2 4 8]
 """
 
-import argparse
 import copy
 import os
 import shutil
@@ -18,6 +16,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from functools import partial
 from itertools import count
 from pathlib import Path
 from statistics import median
@@ -29,10 +28,9 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from stochflow import cli, data, devices, latents, metrics, sample, scored, storage, tasks, train, transforms, unet
-from stochflow.config import COUNT, Config
+from stochflow.config import Config
 from stochflow.formats import write_image
 from stochflow.latents import Latents
-from stochflow.outputs import RECORD, read_record
 from stochflow.pretrained import weights
 
 from . import common
@@ -123,7 +121,7 @@ def time_step(config: Config, shape: Sequence[int]) -> str:
     """The real training step, coupling included, on random latents. It is compiled if such a run would be."""
     none = torch.zeros(2048, dtype=torch.long)
     stored = (devices.resident(torch.randn(1, len(none), *shape)) for _ in range(2))
-    sources, targets = (Latents(latents.lookup(x), tuple(shape), none, none) for x in stored)
+    sources, targets = (Latents(partial(latents.lookup, x), tuple(shape), none, none) for x in stored)
     model = devices.place(unet.UNet(**unet.architecture(shape[0], shape[-1], config.width)))
     ema, optimiser = copy.deepcopy(model), train.make_optimiser(model, config)
     batches, steps = train.training_batches(sources, targets, config), count()
@@ -134,9 +132,8 @@ def time_step(config: Config, shape: Sequence[int]) -> str:
 
     work, network = operations(lambda: step(model)), devices.compiled(model, config.steps)
     took = seconds(lambda: step(network), 4)  # a whole pool of OT
-    return (
-        f"{1000 * took:.1f} ms; {work / took / 1e9:,.0f} GFLOP/s, {work / took / ceiling():.0%} of a bare convolution"
-    )
+    rate = work / took
+    return f"{1000 * took:.1f} ms; {rate / 1e9:,.0f} GFLOP/s, {rate / ceiling():.0%} of a bare convolution"
 
 
 def time_stages(root: Path, size: int, inception: str) -> Column:
@@ -159,19 +156,6 @@ def time_stages(root: Path, size: int, inception: str) -> Column:
     }
 
 
-def score_solvers(args: argparse.Namespace) -> str:
-    """A table of a run's FID and speed under each ODE solver, at each --nfe and at Heun's 100."""
-    tries = [(name, nfe // sample.count_nfe(name, 1)) for nfe in args.nfe for name in sample.ODE_SOLVERS]
-    rows = {}
-    for solver, steps in [*(pair for pair in tries if pair[1]), ("heun", 50)]:
-        out = common.sampled(args.run, args.split, solver=solver, steps=steps)
-        scores = common.scores_of(out, args.inception)
-        rows[f"{solver}, {steps} step{'s' * (steps > 1)}"] = scores | {
-            "rate": scores["n_generated"] / read_record(out, RECORD)["seconds"]
-        }
-    return common.markdown("Solver", rows, ["nfe", "fid", "matched", "rate"])
-
-
 def time_everything(inception: str) -> str:
     """The tables of the commands and of the stages, with a column for each set."""
     tables: dict[str, dict[str, Column]] = {"Command": {}, "Stage": {}}
@@ -188,27 +172,19 @@ def time_everything(inception: str) -> str:
         rows = [[name, *(column[name] for column in columns.values())] for name in next(iter(columns.values()))]
         lines += [*(f"| {' | '.join(row)} |" for row in [[title, *columns], ["---"] * (1 + len(columns)), *rows]), ""]
     if devices.pick().type == "cuda":
-        lines.append(
-            f"The paper's step, compiled: {time_step(tasks.configure({'data': 'mimic', 'steps': 10**6}), (3, 64, 64))}"
-        )
+        paper = tasks.configure({"data": "mimic", "steps": 10**6})
+        lines.append(f"The paper's step, compiled: {time_step(paper, (3, 64, 64))}")
     return "\n".join(lines)
 
 
 def main(argv: Sequence[str]) -> None:
     parser = cli.Parser(__doc__)
-    parser.add_argument("run", type=Path, nargs="?", metavar="RUN", help="score this run's solvers")
-    parser.add_argument("--nfe", type=COUNT, nargs="+", default=[2, 4, 8], help="for a run (default: 2 4 8)")
-    common.add_scoring_flags(parser)
-    args = parser.parse_args(argv)
-    on_gpu = devices.pick().type == "cuda"
-    print(
-        torch.cuda.get_device_name() if on_gpu else f"{devices.pick()}, {torch.get_num_threads()} threads",
-        f"torch {torch.__version__}",
-        sep=", ",
-    )
+    parser.add_argument("--inception", choices=["standard", "torchvision"], default="standard")
+    inception, device = parser.parse_args(argv).inception, devices.pick()
+    name = torch.cuda.get_device_name() if device.type == "cuda" else f"{device}, {torch.get_num_threads()} threads"
     with redirect_stdout(sys.stderr):
-        text = score_solvers(args) if args.run else time_everything(args.inception)
-    print(text)
+        tables = time_everything(inception)
+    print(f"{name}, torch {torch.__version__}\n{tables}")
 
 
 if __name__ == "__main__":

@@ -11,12 +11,15 @@ import tempfile
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import stochflow
-from stochflow import checkpoints, held_out, metrics, provenance, sample, scored, train
+from stochflow import checkpoints, held_out, metrics, provenance, sample, scored, tasks, train
 from stochflow.cli import UserError
+from stochflow.config import Config
+from stochflow.data import Images, Split
 from stochflow.outputs import RECORD, read_record
 
 Rows = dict[str, dict[str, Any]]  # a row's name -> its scores
@@ -67,6 +70,18 @@ def sampled(run: Path, split: str, **sampler: object) -> Path:
 def scores_of(out: Path, inception: str) -> dict[str, Any]:
     """Every score of an output folder, with its NFE."""
     return metrics.score(scored.folders_of(out, {}), inception) | {"nfe": read_record(out, RECORD)["nfe"]}
+
+
+def real_targets(config: Config, split: Split) -> Images:
+    """What a perfect method would give for a split: as many training targets as that has sources."""
+    return tasks.load(replace(config, max_train=None))["train"]["target"].spread(len(split["source"]))
+
+
+def distances(images: Images, targets: Images, inception: str) -> dict[str, Any]:
+    """FID and KID between a set that is in no folder and the targets."""
+    sets = {"generated": scored.signed(images, targets), "target": scored.signed(targets, targets)}
+    features = metrics.feature_extractor(inception)
+    return metrics.distances({kind: features(x) for kind, x in scored.with_shared_gaps(sets).items()})
 
 
 def markdown(title: str, rows: Rows, columns: Iterable[str] = COLUMNS) -> str:

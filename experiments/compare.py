@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from stochflow.floweo import adapt
 
-from stochflow import checkpoints, cli, held_out, image_sets, metrics, plots, privacy, scored, storage, tasks
+from stochflow import checkpoints, cli, held_out, image_sets, plots, privacy, storage, tasks
 from stochflow.cli import UserError
 from stochflow.config import Config, number
 from stochflow.outputs import RECORD, read_record
@@ -63,18 +63,6 @@ def methods(flags: dict[str, Any]) -> dict[str, Method]:
 def plan(method: Method, flags: dict[str, Any], seconds: float) -> dict[str, int]:
     """The steps of a method that fit into the time."""
     return {"steps": max(2, round(seconds / budget.pace(method.script, flags | method.options)))}
-
-
-def real_targets(config: Config, split: str, inception: str) -> dict[str, float]:
-    """The floor: as many training targets as there are outputs."""
-    dataset = tasks.load(replace(config, max_train=None))
-    held, features = held_out.without_duplicates(dataset[split]), metrics.feature_extractor(inception)
-    sets = dataset["train"]["target"].spread(len(held["source"])), held["target"]
-    signed = {
-        kind: scored.signed(images, held["target"]) for kind, images in zip(("real", "target"), sets, strict=True)
-    }
-    real, target = map(features, scored.with_shared_gaps(signed).values())
-    return {"fid": metrics.fid(real, target), "kid": metrics.kid(real, target)}
 
 
 def draw(path: Path, folders: dict[str, Path]) -> None:
@@ -152,7 +140,8 @@ def main(argv: Sequence[str]) -> None:
     out.mkdir(parents=True, exist_ok=True)
     with redirect_stdout(sys.stderr):
         budget.train_autoencoder(flags)
-        floor = real_targets(config, settings["split"], settings["inception"])
+        held = held_out.without_duplicates(dataset[settings["split"]])
+        floor = common.distances(common.real_targets(config, held), held["target"], settings["inception"])
         for name in chosen or available:
             if name not in results["rows"]:
                 run_method(name, flags, out, results)

@@ -19,22 +19,10 @@ from typing import Any
 import torch
 from stochflow.floweo import adapt, report
 
-from stochflow import (
-    autoencoders,
-    checkpoints,
-    cli,
-    held_out,
-    interpolants,
-    latents,
-    metrics,
-    runs,
-    sample,
-    start,
-    storage,
-    tasks,
-    train,
-    vae,
-)
+from stochflow import interpolants, metrics, sample, train, vae
+
+# isort: split
+from stochflow import autoencoders, checkpoints, cli, held_out, latents, runs, start, storage, tasks
 from stochflow.cli import UserError, note
 from stochflow.score_table import controls
 from stochflow.tasks.tiles import TUNED_DECODER
@@ -42,11 +30,6 @@ from stochflow.tasks.tiles import TUNED_DECODER
 from . import common
 
 SHOWN = ["miou", "macc", "ap_macro", "f1_macro", "fid", "lpips"]
-
-
-def measure(run: Path, test: adapt.Test, split: str, inception: str, steps: int, kappa: int) -> dict[str, Any]:
-    out = common.sampled(run, split, solver="euler", steps=steps, kappa=kappa)
-    return adapt.compare_folder(test, out) | common.scores_of(out, inception)
 
 
 def row(scores: dict[str, Any], case: str = "adapted") -> dict[str, float]:
@@ -93,7 +76,8 @@ def main(argv: Sequence[str]) -> None:
         draw_pairings(paired, split, out / "pairings.png")
 
         def scores(run: Path, steps: int = 50, kappa: int = 10) -> dict[str, Any]:
-            return measure(run, test, split, inception, steps, kappa)
+            folder = common.sampled(run, split, solver="euler", steps=steps, kappa=kappa)
+            return adapt.compare_folder(test, folder) | common.scores_of(folder, inception)
 
         ours = scores(paired)
         coupling = {"no adaptation": row(ours, "no_adaptation"), "rescaling alone": row(ours, "rescaled")}

@@ -7,14 +7,13 @@ autoencoder  the same images after a trip through the run's autoencoder: what a 
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
 
-from stochflow import cli, held_out, latents, metrics, sample, scored, start, tasks
-from stochflow.data import Images
+from stochflow import cli, held_out, latents, sample, start
 from stochflow.transforms import rounded
 
 from . import common
@@ -26,22 +25,16 @@ def main(argv: Sequence[str]) -> None:
     common.add_scoring_flags(parser)
     args = parser.parse_args(argv)
     flow, split = sample.load(args.run), held_out.load_for_sampling(args.run, args.split)
-    codec = flow.codec
-    source, target = split["source"], split["target"]
-    real = tasks.load(start.stored_config(args.run, flow.options))["train"]["target"]
-    real = real.spread(len(source))  # as many as sample.py makes: FID depends on that
+    real = common.real_targets(start.stored_config(args.run, flow.options), split)
 
     def copy(name: str) -> Tensor:
-        return latents.decode(codec, latents.encode(codec, real.read(name)[None], "target"), real.shape[1:])[0]
+        image = replace(real, names=[name])
+        latent = latents.encode(flow.codec, image.pixels(), "target")
+        return rounded(latents.decode_batch(flow.codec, latent, image, real.dtype).read(name), real.dtype)
 
-    def as_saved(read: Callable[[str], Tensor]) -> Images:
-        return scored.signed(replace(real, read=lambda name: rounded(read(name), real.dtype)), target)
-
-    sets = {"floor": as_saved(real.read), "autoencoder": as_saved(copy)}
-    features = metrics.feature_extractor(args.inception)
-    compared = scored.with_shared_gaps(sets | {"target": scored.signed(target, target)})
-    scores = {name: metrics.fid(features(compared[name]), features(compared["target"])) for name in sets}
-    print(json.dumps(scores | {"n": len(real), "n_target": len(target), "inception": args.inception}))
+    sets = {"floor": real, "autoencoder": replace(real, read=copy)}
+    scores = {name: common.distances(images, split["target"], args.inception)["fid"] for name, images in sets.items()}
+    print(json.dumps(scores | {"n": len(real), "n_target": len(split["target"]), "inception": args.inception}))
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""What only FlowEO needs: the test with a frozen model, and whole scenes."""
+"""What only FlowEO needs: the test with a frozen model."""

@@ -17,36 +17,25 @@ import argparse
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from stochflow import (
-    checkpoints,
-    class_labels,
-    cli,
-    data,
-    devices,
-    formats,
-    held_out,
-    image_sets,
-    privacy,
-    sample,
-    sampling_options,
-    scored,
-    start,
-    tasks,
-    transforms,
-)
+from stochflow import checkpoints, cli, data, devices, formats, held_out, sample, scored, start, tasks, transforms
 from stochflow.checkpoints import Options
+from stochflow.class_labels import assign_to_split
 from stochflow.cli import UserError, note
 from stochflow.config import COUNT
 from stochflow.data import Images
+from stochflow.image_sets import read_folder
 from stochflow.listing import output_names
 from stochflow.outputs import ADAPT_PICTURE, RECORD, read_record
+from stochflow.privacy import as_private_as
 from stochflow.rescaling import rescaled
+from stochflow.sampling_options import add_solver_flags, given_options
 
 from . import accuracy, answers, predictor, report
 from .answers import Legend
@@ -121,7 +110,7 @@ def unadapted(source: Images, target: Images) -> Images:
 
 def translated(test: Test, flow: sample.Flow, sampler: sample.Sampler) -> Iterable[Images]:
     """The translations of the test's sources, rounded as sample.py would save them."""
-    source = class_labels.assign_to_split({"source": test.source, "target": test.target}, None, sampler.seed)
+    source = assign_to_split({"source": test.source, "target": test.target}, None, sampler.seed)
     with tqdm(desc="translating", total=len(source), unit="image", leave=False) as bar:
         for batch in sample.translate(flow, sampler, source):
             yield data.in_memory(transforms.rounded(batch.pixels(), batch.dtype), batch.names, batch.dtype)
@@ -130,11 +119,9 @@ def translated(test: Test, flow: sample.Flow, sampler: sample.Sampler) -> Iterab
 
 def read_outputs(folder: Path, test: Test) -> Images:
     """The outputs in a folder, under the names of their sources."""
-    generated = image_sets.read_folder(folder / "generated" if (folder / "generated").is_dir() else folder)
-    if scored.describe(generated) != scored.describe(test.target):
-        raise UserError(
-            f"the outputs are {scored.describe(generated)}, and the targets {scored.describe(test.target)}."
-        )
+    generated = read_folder(folder / "generated" if (folder / "generated").is_dir() else folder)
+    if (ours := scored.describe(generated)) != (theirs := scored.describe(test.target)):
+        raise UserError(f"the outputs are {ours}, and the targets {theirs}.")
     files = {formats.stem(name): name for name in generated.names}
     stems = dict(zip(test.source.names, output_names(test.source.names), strict=True))
     if missing := [name for name, stem in stems.items() if stem not in files]:
@@ -144,22 +131,14 @@ def read_outputs(folder: Path, test: Test) -> Images:
 
 def compare(test: Test, adapted: Iterable[Images], picture: Path) -> dict[str, Any]:
     """The frozen model's scores on the sources, raw and rescaled, the adapted images and the targets. It draws too."""
-    size, raw, first = devices.batch_size(test.target.shape), unadapted(test.source, test.target), list[Images]()
-
-    def noting(batches: Iterable[Images]) -> Iterable[Images]:
-        for batch in batches:
-            if sum(map(len, first)) < report.COLUMNS:
-                first.append(batch)
-            yield batch
-
+    size, raw, adapted = devices.batch_size(test.target.shape), unadapted(test.source, test.target), iter(adapted)
+    first = list(islice(adapted, report.COLUMNS))  # enough for the picture, however small the batches
     scores = {"no_adaptation": test.score(raw.batches(size))}
     scores["rescaled"] = test.score(rescaled(test.source, test.target).batches(size))
-    scores["adapted"] = test.score(noting(adapted))
+    scores["adapted"] = test.score(chain(first, adapted))
     scores["upper_bound"] = test.score(test.target.batches(size))
     shown = {"source": raw, "translated": data.concatenate(first), "target": test.target}
-    with privacy.as_private_as(
-        test.source.paths() | {p for files in test.target.files.values() for p in files}, picture
-    ):
+    with as_private_as(test.source.paths().union(*test.target.files.values()), picture):
         first_few = {kind: images.first(report.COLUMNS) for kind, images in shown.items()}
         report.draw(picture, first_few, test.target, test.predict, test.legend)
     note(f"Picture: {picture}")
@@ -183,7 +162,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--ignore", type=answers.mask_value, action="append", default=[], help="a mask's value or #rrggbb"
     )
-    sampling_options.add_solver_flags(parser, [*sample.ODE_SOLVERS, *sample.SDE_SOLVERS])
+    add_solver_flags(parser, [*sample.ODE_SOLVERS, *sample.SDE_SOLVERS])
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parser.parse_args(argv)
 
@@ -201,7 +180,7 @@ def main(argv: Sequence[str]) -> None:
         options |= {"root" if options["data"] in tasks.TASKS else "data": str(args.data)}
     elif not Path(where := options["root"] or options["data"]).exists() and where not in tasks.TASKS:
         raise UserError(f"the masks are in the run's data, which is no longer at {where}. Give its place as --data.")
-    sampler = sample.choose_sampler(options, sampling_options.given_options(args))
+    sampler = sample.choose_sampler(options, given_options(args))
 
     test = prepare(run, options, split, args.model, args.model_steps, args.ignore)
     if outputs:

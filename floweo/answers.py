@@ -55,9 +55,8 @@ class Legend:
             raise UserError(
                 f"the mask of {name} holds {spelled(float(coded[strange][0]))}, which is no class. See --ignore."
             )
-        return numbers.masked_fill(
-            where_missing(torch.cat([x.pixels() for x in (images, *others)], dim=1))[:, 0], IGNORED
-        )
+        missing = where_missing(torch.cat([x.pixels() for x in (images, *others)], dim=1))
+        return numbers.masked_fill(missing[:, 0], IGNORED)
 
 
 def with_masks(images: Images, what: str) -> Images:
@@ -85,9 +84,7 @@ def find_legend(train: Images, classes: Sequence[str] | None, ignored: Sequence[
                 f"with {name}, the masks hold fractions or over {MOST_CLASSES} values. "
                 "Save them without smoothing, as PNG or TIFF: JPEG blurs their classes."
             )
-    codes = sorted(
-        map(int, found), key=lambda code: -code if code < 0 else code * 0x010101
-    )  # by colour, with gray as one
+    codes = sorted(map(int, found), key=lambda code: -code if code < 0 else code * 0x010101)  # as colours, grays too
     if len(codes) > 2 and codes == [*range(codes[0], codes[0] + len(codes) - 1), 255] and codes[0] in (0, 1):
         note("The masks count their classes from 0 or 1, so 255 is taken to mean `ignore`.")
         codes, ignored = codes[:-1], [*ignored, 255]

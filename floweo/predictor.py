@@ -52,9 +52,8 @@ class Network(nn.Module):
 def loss(logits: Tensor, answers: Tensor) -> Tensor:
     if logits.ndim == 2:
         return F.binary_cross_entropy_with_logits(logits, answers.float())
-    return F.cross_entropy(logits, answers, ignore_index=IGNORED, reduction="sum") / (answers != IGNORED).sum().clamp(
-        min=1
-    )
+    known = (answers != IGNORED).sum().clamp(min=1)
+    return F.cross_entropy(logits, answers, ignore_index=IGNORED, reduction="sum") / known
 
 
 def trained(train: Images, legend: Legend, steps: int) -> Predictor:

@@ -22,9 +22,8 @@ def draw(
     zoom = -(-SIDE // sources.shape[-1])
 
     def seen_as(x: Tensor, side: str) -> np.ndarray:
-        return np.concatenate(
-            to_rgb(latents.decode_batch(codec, x, sources, "float32", side).pixels(), domains[side].black_white), axis=1
-        )
+        pixels = latents.decode_batch(codec, x, sources, "float32", side).pixels()
+        return np.concatenate(to_rgb(pixels, domains[side].black_white), axis=1)
 
     frames = []
     for step in np.unique(np.linspace(0, len(states) - 1, FRAMES).round().astype(int)):

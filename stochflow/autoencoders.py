@@ -101,9 +101,7 @@ def channels_for(choice: Choice | None, train: Split) -> int:
     channels = max(images.shape[0] for images in train.values())
     if choice and choice.published:
         if channels > 3:
-            raise UserError(
-                f"{choice.kind} takes 3 channels, not {channels}. Pick them with --bands, or use --vae train."
-            )
+            raise UserError(f"{choice.kind} takes 3 channels, not {channels}. Use --bands, or --vae train.")
         return 3
     if choice and choice.finished and (own := choice.finished["architecture"]["channels"]) != channels:
         raise UserError(f"the autoencoder of --vae or --init is for {own} channels, and these images have {channels}.")

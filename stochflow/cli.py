@@ -40,9 +40,7 @@ def run(main: Callable[[Sequence[str]], object]) -> None:
     except (MemoryError, RuntimeError) as error:  # torch's allocators raise the second kind
         if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
             raise
-        sys.exit(
-            "error: out of memory. Use fewer or smaller images, or train with --accumulate 2 or a smaller --width."
-        )
+        sys.exit("error: out of memory. Use fewer or smaller images, --accumulate 2 or a smaller --width.")
     except KeyboardInterrupt:
         sys.exit(130)
 

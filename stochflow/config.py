@@ -93,21 +93,15 @@ class Config:
     root: str | None = option(None, "where a published dataset was unpacked", metavar="DIR")
     out: str | None = option(None, "the run folder (default: under runs/, named after the options)", metavar="RUN")
     classes: bool = option(False, "the subfolders of trainB/ are classes to condition on", action="store_true")
-    paired: bool = option(
-        False, "files with one stem show one scene; implied by --coupling paired", action="store_true"
-    )
+    paired: bool = option(False, "files with one stem show one scene, as under --coupling paired", action="store_true")
     size: int | None = option(None, "resize each image's shorter side to this", type=SIDE, metavar="PX")
     patch: int | None = option(
         None, "train on random squares of this side (default: 64, for images over 128 px)", type=SIDE, metavar="PX"
     )
     swap: bool = option(False, "translate from B to A", action="store_true")
     bands: tuple[int, ...] | None = option(None, "bands to use, counted from 0", type=band_list, metavar="I,J,K")
-    source_bands: tuple[int, ...] | None = option(
-        None, "the same, for the sources alone", type=band_list, metavar="I,J"
-    )
-    target_bands: tuple[int, ...] | None = option(
-        None, "the same, for the targets alone", type=band_list, metavar="I,J"
-    )
+    source_bands: tuple[int, ...] | None = option(None, "the same, for the sources", type=band_list, metavar="I,J")
+    target_bands: tuple[int, ...] | None = option(None, "the same, for the targets", type=band_list, metavar="I,J")
     channel_files: tuple[str, ...] | None = option(None, **CHANNEL_FILES)
     pages: str | None = option(None, **PAGES)
     nodata: str | None = option(
@@ -132,28 +126,18 @@ class Config:
     source_noise: float = option(0.02, "injection 2: noise on the source; 1 in the paper", type=AMOUNT)
     gamma: str = option("sin2", "injection 3: shape of the interpolant noise")
     gamma_scale: float = option(0.1, "injection 3: its scale a; 1 in the paper", type=AMOUNT)
-    times: str = option(
-        "uniform",
-        "how t is drawn (default: uniform, or early for pairs outside FlowEO's presets)",
-        choices=["uniform", "early"],
-    )
+    times: str = option("uniform", "how t is drawn (default: uniform; early for pairs)", choices=["uniform", "early"])
     coupling: str = option("ot", "which source meets which target", choices=["independent", "grouped", "paired", "ot"])
 
-    vae: str = option(
-        "linear", "the autoencoder: linear, train, compact, none (pixels), kl-f4, kl-f4-scratch, taesd3 or a file"
-    )
-    vae_steps: int = option(
-        0, "its training steps (default: 600 for train and compact, none for published weights)", type=number(int, 0)
-    )
+    vae: str = option("linear", "linear, train, compact, none (pixels), kl-f4, kl-f4-scratch, taesd3 or a file")
+    vae_steps: int = option(0, "its training steps (default: 600 for train and compact)", type=number(int, 0))
     vae_width: int | None = option(None, "its channels at full resolution (default: by size)", type=number(int, 4))
 
     init: str | None = option(None, "start from this run's weights and autoencoder", metavar="RUN")
     steps: int = option(2400, "the flow's training steps, both stages together", type=COUNT)
     epochs: int | None = option(None, "passes over the targets, in place of --steps", type=COUNT)
     width: int | None = option(
-        None,
-        "the UNet's channels at its finest level (default: by size); 128 or more gives the papers' kind",
-        type=number(int, 4),
+        None, "the UNet's finest channels (default: by size); 128 or more gives the papers' kind", type=number(int, 4)
     )
     batch: int = option(64, "images in a step, on all GPUs together", type=COUNT)
     accumulate: int = option(1, "work through each batch in this many parts, to save memory", type=COUNT)

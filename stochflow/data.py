@@ -126,9 +126,7 @@ class Images:
 
     def spread(self, count: int) -> "Images":
         """At most that many images, from all over the set."""
-        return replace(
-            self, names=[self.names[i * len(self) // count] for i in range(count)] if count < len(self) else self.names
-        )
+        return self.take(i * len(self) // count for i in range(count)) if count < len(self) else self
 
     def unseen(self) -> "Images":
         """The set without its duplicates of training images."""
@@ -179,9 +177,8 @@ class Images:
         """A digest of what the files hold and of any strips that they give up, the same on every machine."""
         if self.patches:
             return self.patches.images.origin()
-        return digest(
-            [(n, self.digests.get(n), self.labels.get(n), self.groups.get(n)) for n in self.names] + [*self.strips]
-        )
+        contents = [(n, self.digests.get(n), self.labels.get(n), self.groups.get(n)) for n in self.names]
+        return digest([*contents, *self.strips])
 
     def fingerprint(self) -> str:
         """The key for whatever is computed from these images. A few are read, so that a change of code counts too."""

@@ -83,9 +83,7 @@ def without_duplicates(split: Split) -> Split:
     """A held-out split without the images that were also trained on."""
     unseen = {side: images.unseen() for side, images in split.items()}
     if not all(unseen.values()):
-        raise UserError(
-            "all the held-out images of one side are training images too. Use --input or --keep-duplicates."
-        )
+        raise UserError("all of one side's held-out images are training images too. Use --input or --keep-duplicates.")
     if count := len(split["source"].duplicates) + len(split["target"].duplicates):
         note(f"Leaving out {count} images that duplicate a training image. --keep-duplicates keeps them.")
     return unseen
@@ -103,6 +101,5 @@ def load_for_sampling(
     targets = split["target"]
     if not (names := [n for n in targets.names if targets.labels[n] == label]):
         raise UserError(f"this split has no target of class {label}. Try the other --split, or --input.")
-    return split | {
-        side: replace(split[side], names=names) for side in (["source", "target"] if targets.paired else ["target"])
-    }
+    sides = ["source", "target"] if targets.paired else ["target"]
+    return split | {side: replace(split[side], names=names) for side in sides}

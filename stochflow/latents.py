@@ -14,6 +14,7 @@ from functools import partial
 from itertools import product
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
@@ -81,15 +82,11 @@ class Latents:
         return self.take(torch.randint(len(self), (count,)), views.draw_view(count, flips)).nan_to_num()
 
 
-def lookup(x: Tensor) -> Callable[[Tensor, View], Tensor]:
-    """The `take` of latents (turns, N, C, H, W) that were encoded beforehand, on the GPU or mapped from the disk."""
-
-    def take(indices: Tensor, view: View) -> Tensor:
-        # Pixels can be turned now. A mirrored latent is not the mirrored image's, so those were all encoded.
-        stored, now = (view.turn, 0) if len(x) > 1 else (0, view.turn)
-        return views.turned(devices.send(x[stored][devices.send(indices, x.device)]), now)
-
-    return take
+def lookup(x: Tensor, indices: Tensor, view: View) -> Tensor:
+    """The `take` of latents x (turns, N, C, H, W) that were encoded beforehand, on the GPU or mapped from the disk."""
+    # Pixels can be turned now. A mirrored latent is not the mirrored image's, so those were all encoded.
+    stored, now = (view.turn, 0) if len(x) > 1 else (0, view.turn)
+    return views.turned(devices.send(x[stored][devices.send(indices, x.device)]), now)
 
 
 @torch.no_grad()
@@ -128,6 +125,11 @@ def encode_for_training(codec: Codec, pixels: Tensor, side: str) -> Tensor:
     return nodata.mark_latents(encode(codec, pixels, side), pixels, codec.factor)
 
 
+def affordable(images: Images, most: int) -> Images:
+    """That many images from all over a set, or fewer if they are large."""
+    return images.spread(min(most, STATISTICS_VALUES // math.prod(images.shape) + 1))
+
+
 def fit_codec(
     scales: dict[str, Scale],
     channels: int,
@@ -147,9 +149,7 @@ def fit_codec(
         return codec
     found = []
     for side, images in train.items():
-        batches = images.spread(min(STATISTICS_FROM, STATISTICS_VALUES // math.prod(images.shape) + 1)).batches(
-            devices.batch_size(images.shape)
-        )
+        batches = affordable(images, STATISTICS_FROM).batches(devices.batch_size(images.shape))
         x = torch.cat([encode_for_training(codec, batch.pixels(), side).cpu() for batch in batches])
         found.append(x.movedim(1, 3)[~x[:, 0].isnan()])  # (positions, C)
     std, mean = torch.std_mean(torch.cat(found), dim=0)
@@ -187,20 +187,19 @@ def encode_split(codec: Codec, split: Split, classes: Sequence[str], flips: bool
 
     def encode_side(side: str) -> Latents:
         images, patches = split[side], split[side].patches
-        take = (
-            partial(encode_patches, codec, patches, side) if patches else lookup(encode_all(codec, images, side, flips))
-        )
-        whole, owners = (patches.images, patches.owners) if patches else (images, slice(None))
-        labels = class_labels.numbers(whole, classes)[owners]
-        x = encode_for_training(
-            codec, images.spread(min(CHECKED, STATISTICS_VALUES // math.prod(images.shape) + 1)).pixels(), side
-        )
+        if patches:
+            take, whole, owners = partial(encode_patches, codec, patches, side), patches.images, patches.owners
+        else:
+            take, whole = partial(lookup, encode_all(codec, images, side, flips)), images
+            owners = np.arange(len(images))
+        x = encode_for_training(codec, affordable(images, CHECKED).pixels(), side)
         if codec.vae and x[:, 0].isfinite().float().mean() < LEAST_VALID:
             raise UserError(
                 f"nearly every block of {codec.vae.factor} x {codec.vae.factor} {side} pixels has some no-data, and "
                 "could not be learned from. Train on the pixels themselves, with --vae none."
             )
         own_groups = torch.tensor([number[whole.groups.get(name, "")] for name in whole.names])[owners]
+        labels = class_labels.numbers(whole, classes)[owners]
         return Latents(take, tuple(x.shape[1:]), labels, own_groups, devices.send(codec.std))
 
     return encode_side("source"), encode_side("target")

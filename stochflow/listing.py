@@ -31,15 +31,11 @@ def find_images(folder: Path, quiet: bool = False) -> dict[str, Path]:
     images = {path.relative_to(folder).as_posix(): path for path in files if formats.is_image(path)}
     others = [path for path in set(files) - set(images.values()) if not formats.is_sidecar(path)]
     kinds = Counter(path.suffix.lower() or "no extension" for path in sorted(others))
-    counts, cure = (
-        ", ".join(f"{n} {kind}" for kind, n in kinds.items()),
-        next(filter(None, map(formats.advice, sorted(others))), ""),
-    )
+    counts = ", ".join(f"{n} {kind}" for kind, n in kinds.items())
+    cure = next(filter(None, map(formats.advice, sorted(others))), "")
     if not images:
-        found = f", only {counts}" * bool(others)
-        raise UserError(
-            f"{folder} holds no images{found}. {cure or 'These are read: ' + ' '.join(sorted(formats.SUFFIXES))}"
-        )
+        found, known = f", only {counts}" * bool(others), f"These are read: {' '.join(sorted(formats.SUFFIXES))}"
+        raise UserError(f"{folder} holds no images{found}. {cure or known}")
     if others and not quiet:
         note(f"{folder}: passing over other kinds of file: {counts}. {cure}".strip())
     return dict(sorted(images.items()))

@@ -23,14 +23,8 @@ def from_format_1(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
     Two things cannot be told from the checkpoint alone: `recover_domains` and `recover_carved` find them when needed.
     """
-    later = {
-        "nodata": "none",
-        "invert": False,
-        "split_by": "image",
-        "carved": None,
-        "pages": "bands",
-        "channel_files": (),
-    }
+    later: dict[str, Any] = {"nodata": "none", "invert": False, "pages": "bands", "channel_files": ()}
+    later |= {"split_by": "image", "carved": None}
     code: list[dict[str, Any]] = [{"version": "0.1.0", "commit": None, "files": {}}]
     return checkpoint | {"options": checkpoint["options"] | later, "domains": {}, "code": code}
 
@@ -39,18 +33,12 @@ def recover_carved(run: Path, config: Config) -> tuple[str, ...]:
     """Format 1 always took its validation images from the training folders, and its test images if it had no others."""
     carved, root = ["valA", "valB"], Path(config.data)
     if config.data not in tasks.TASKS and root.is_dir() and (run / held_out.FILE).exists():
-        train, stored = (
-            folder.list_split(root, "train", config, folder.find_recipes(root, config), {}),
-            held_out.load(run, "test"),
-        )
+        train = folder.list_split(root, "train", config, folder.find_recipes(root, config), {})
+        stored, letters = held_out.load(run, "test"), folder.letters(config)
         with suppress(UserError):  # too few images to have given a test split too
             unit = splits.by_name if config.paired else splits.alone
             test = splits.hold_out(train, {"val": tuple(train), "test": tuple(train)}, unit)["test"]
-            carved += [
-                f"test{folder.letters(config)[s]}"
-                for s in train
-                if stored[s].names == [entry.name for entry in test[s]]
-            ]
+            carved += [f"test{letters[s]}" for s in train if stored[s].names == [entry.name for entry in test[s]]]
     return tuple(carved)
 
 

@@ -20,12 +20,7 @@ from stochflow.cli import UserError
 from stochflow.data import Images, in_parallel
 
 KEPT_BYTES = 2**27  # of one set may stay in memory
-COMPACT = (
-    "uint8",
-    "int8",
-    "uint16",
-    "int16",
-)  # an image without no-data is kept in its own type, if it is one of these
+COMPACT = ("uint8", "int8", "uint16", "int16")  # an image without no-data is kept in such a type, if it is its own
 
 
 @dataclass(frozen=True)

@@ -29,10 +29,8 @@ def commit() -> str | None:
     """The commit of a clone, or of a package that was installed from a git URL."""
     with suppress(OSError, PackageNotFoundError):
         if (HOME / ".git").exists():
-            return (
-                subprocess.run(["git", "rev-parse", "HEAD"], cwd=HOME, capture_output=True, text=True).stdout.strip()
-                or None
-            )
+            answer = subprocess.run(["git", "rev-parse", "HEAD"], cwd=HOME, capture_output=True, text=True)
+            return answer.stdout.strip() or None
         origin = json.loads(distribution("stochflow").read_text("direct_url.json") or "{}")
         return origin.get("vcs_info", {}).get("commit_id")
     return None
@@ -52,7 +50,5 @@ def note_changes(run: Path, history: list[Code]) -> None:
         if changed := [name for name in METHOD if code["files"].get(name) != now[name]]:
             origin = f"version {code['version']}" + (f", commit {code['commit'][:7]}" if code["commit"] else "")
             detail = f", with a different {', '.join(changed)}" if code["files"] else ""
-            note(
-                f"{run} was trained by other code ({origin}){detail}. To train with this code alone, give a new --out."
-            )
+            note(f"{run} was trained by other code ({origin}){detail}. For this code alone, give a new --out.")
             return

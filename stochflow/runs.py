@@ -57,9 +57,8 @@ class Run:
     def fit_scale(self, side: str) -> Scale:
         """The normalisation of a side's training images. Under --invert, the sources' turns dark into bright."""
         images = self.dataset["train"][side]
-        span = (
-            normalisation.band_ranges(images.recipe.span, images.shape[0]) if images.recipe.span else images.black_white
-        )
+        sensor = images.recipe.span
+        span = normalisation.band_ranges(sensor, images.shape[0]) if sensor else images.black_white
         scale = normalisation.fit_scale(images.summary, span if self.signed else None)
         return replace(scale, std=-scale.std) if self.config.invert and side == "source" else scale
 
@@ -109,9 +108,8 @@ def claim(folder: Path, options: Options, inputs: str) -> Iterator[Checkpoint | 
         checkpoint = checkpoints.load(folder) if (folder / checkpoints.FILE).exists() else None
         if checkpoint:
             refuse_other_run(folder, checkpoint, options, inputs)
-        storage.write(
-            folder / OPTIONS_FILE, json.dumps({"stochflow_format": checkpoints.FORMAT} | options, indent=2).encode()
-        )
+        readable = json.dumps({"stochflow_format": checkpoints.FORMAT} | options, indent=2)
+        storage.write(folder / OPTIONS_FILE, readable.encode())
         yield checkpoint
 
 

@@ -8,24 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stochflow import (
-    autoencoders,
-    checkpoints,
-    held_out,
-    initial_weights,
-    migrations,
-    monitor,
-    polarity,
-    privacy,
-    processes,
-    provenance,
-    runs,
-    tasks,
-)
+from stochflow import autoencoders, checkpoints, held_out, initial_weights, monitor, privacy, processes, runs, tasks
 from stochflow.checkpoints import Checkpoint, Options
 from stochflow.cli import UserError, note
 from stochflow.config import Config
 from stochflow.data import Dataset, Split
+from stochflow.migrations import recover_carved
+from stochflow.polarity import refuse_opposite
+from stochflow.provenance import with_current
 from stochflow.runs import Run
 from stochflow.storage import digest
 from stochflow.tasks.folder import missing_parts
@@ -75,14 +65,12 @@ def find_run(config: Config, method: str) -> Setup:
         return read_inputs(processes.on_first(resumed, config, Path(config.out), method))
     new = read_inputs(config)
     options = stored_options(new.config, method)
-    defaults = stored_options(
-        tasks.configure({"data": config.data, "root": config.root, "paired": config.paired}), "flow"
-    )
+    plain = tasks.configure({"data": config.data, "root": config.root, "paired": config.paired})
+    defaults = stored_options(plain, "flow")
     for folder in processes.on_first(runs.namesakes, options, defaults):
         earlier = processes.on_first(resumed, config, folder, method)
-        setup = (
-            new._replace(config=earlier) if earlier == replace(new.config, out=earlier.out) else read_inputs(earlier)
-        )
+        same_options = earlier == replace(new.config, out=earlier.out)
+        setup = new._replace(config=earlier) if same_options else read_inputs(earlier)
         if setup.inputs == processes.on_first(checkpoints.load, folder)["inputs"]:
             return setup
     folder = processes.on_first(runs.default_folder, options, defaults, new.inputs)
@@ -98,15 +86,14 @@ def resumed(config: Config, folder: Path, method: str) -> Config:
     typed = config.typed | {"out", "typed"} | ({"epochs"} if "steps" in config.typed else set())
     typed |= {"two_stage"} if config.two_stage and not stored["two_stage"] else set()  # the bare flag, on a run without
     stored |= {"vae": str(folder / runs.AUTOENCODER)} if stored["vae"] == "file" else {}
-    return stored_config(
-        folder, stored | {name: getattr(config, name) for name in typed} | {"typed": config.typed | {"batch"}}
-    )
+    flags = {name: getattr(config, name) for name in typed} | {"typed": config.typed | {"batch"}}
+    return stored_config(folder, stored | flags)
 
 
 def stored_config(run: Path, options: Mapping[str, Any]) -> Config:
     """The Config of a run's stored options, with which its data load as they did in training."""
     config = Config(**{name: value for name, value in options.items() if name != "method"})
-    return config if options["carved"] is not None else replace(config, carved=migrations.recover_carved(run, config))
+    return config if options["carved"] is not None else replace(config, carved=recover_carved(run, config))
 
 
 def read_inputs(config: Config) -> Setup:
@@ -125,12 +112,10 @@ def resolve_config(config: Config, train: Split) -> Config:
         if None in wanted:
             raise UserError(f"--data {config.data} has no groups. Choose another --coupling.")
         if lonely := wanted - sources:
-            raise UserError(
-                f"the group {min(map(str, lonely))} has targets but no training source. Add some, or merge it."
-            )
+            raise UserError(f"the group {min(map(str, lonely))} has targets but no training source. Add some.")
     if config.data not in tasks.TASKS:
         if config.invert is None and config.coupling != "paired":  # true pairs teach the inversion themselves
-            polarity.refuse_opposite(train)
+            refuse_opposite(train)
         config = replace(config, carved=tuple(sorted({*config.carved, *missing_parts(config)})))
     channels = max(images.shape[0] for images in train.values())
     if "batch" not in config.typed:  # a new run, on its defaults
@@ -167,7 +152,7 @@ def open_run_folder(setup: Setup, method: str) -> Iterator[tuple[Path, Checkpoin
         if recovered:  # from the held-out file, which is about to be replaced
             checkpoints.save(folder, checkpoint)
         monitor.announce(config, method, folder, checkpoint)
-        checkpoint["code"] = provenance.with_current(checkpoint["code"])
+        checkpoint["code"] = with_current(checkpoint["code"])
         held_out.save(folder, dataset)
         yield folder, checkpoint
 

@@ -123,9 +123,7 @@ def cached_array(kind: str, key: str, shape: tuple[int, ...], batches: Iterable[
     with FileLock(path.with_suffix(".lock")):
         if not path.exists() or path.stat().st_size != size:
             if size > shutil.disk_usage(path.parent).free:
-                raise UserError(
-                    f"{path.parent} lacks {size / 1e9:.1f} GB of room. Set STOCHFLOW_CACHE to another disk."
-                )
+                raise UserError(f"{path.parent} lacks {size / 1e9:.1f} GB. Set STOCHFLOW_CACHE to another disk.")
             with replacing(path, private=True) as file:
                 for batch in batches:
                     file.write(batch.cpu().contiguous().numpy().data)

@@ -11,14 +11,11 @@ from stochflow.cli import UserError
 from stochflow.data import Domain
 
 ALIKE = 1.1  # sizes that differ by less than this factor are the same
+LENGTHS = {"m": 1, "mm": 1e-3, "µm": 1e-6}
 
 
 def spelled(metres: float) -> str:
-    unit, size = next(
-        pair
-        for pair in [("m", 1), ("mm", 1e-3), ("µm", 1e-6), ("nm", 1e-9)]
-        if metres >= pair[1] / 10 or pair[0] == "nm"
-    )
+    unit, size = next(((unit, size) for unit, size in LENGTHS.items() if metres >= size / 10), ("nm", 1e-9))
     return f"{metres / size:.3g} {unit}"
 
 

@@ -1,6 +1,7 @@
 import itertools
 import json
 import signal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -93,7 +94,9 @@ def numbered(count, labels=None, groups=None):
     """Latents that hold their own index."""
     none = torch.zeros(count, dtype=torch.long)
     x = torch.arange(count).float().reshape(1, -1, 1, 1, 1)
-    return Latents(lookup(x), (1, 1, 1), none if labels is None else labels, none if groups is None else groups)
+    return Latents(
+        partial(lookup, x), (1, 1, 1), none if labels is None else labels, none if groups is None else groups
+    )
 
 
 def scores(capsys, *arguments):

@@ -1,7 +1,6 @@
 import itertools
 import json
 import re
-import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -101,12 +100,6 @@ def test_each_ablation_changes_one_thing_and_none_is_trained_twice(folder, tmp_p
     changes = sorted(sum(own[name] != value for name, value in ablation.RECIPE.items()) for own in options)
     assert changes == [0] * 3 + [1] * 9 + [3] * 3
     assert len(json.loads((tmp_path / "out/ablation-test.json").read_text())["figure"]["solver steps"]) == 4
-
-
-def test_the_benchmark_of_a_run_has_a_row_for_each_solver_that_fits(run, tmp_path, quick_features, capsys):
-    bench.main([str(shutil.copytree(run, tmp_path / "run")), "--nfe", "1", "2"])
-    rows = re.findall(r"^\| (\w+), \d+ steps? \| (\d+) ", capsys.readouterr().out, re.M)
-    assert rows == [("euler", "1"), ("euler", "2"), ("heun", "2"), ("midpoint", "2"), ("heun", "100")]
 
 
 @pytest.mark.slow

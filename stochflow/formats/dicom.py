@@ -25,11 +25,8 @@ def open_dicom(path: Path, pages: str | None) -> Opened:
         raise ValueError("not an image, or not of the kind that its name says") from None
     if not tags.get("Rows") or "PhotometricInterpretation" not in tags:
         raise ValueError("this DICOM file holds no image; move it out of the folder")
-    frames, model, syntax = (
-        int(tags.get("NumberOfFrames") or 1),
-        tags.PhotometricInterpretation,
-        tags.file_meta.TransferSyntaxUID,
-    )
+    frames, model = int(tags.get("NumberOfFrames") or 1), tags.PhotometricInterpretation
+    syntax = tags.file_meta.TransferSyntaxUID
     if not pydicom.pixels.get_decoder(syntax).is_available:
         raise ValueError(f"its compression, {syntax.name}, needs an optional package: pip install python-gdcm")
     spacing = frame_tags(tags, 0, "PixelMeasuresSequence").get("PixelSpacing")
@@ -41,9 +38,8 @@ def open_dicom(path: Path, pages: str | None) -> Opened:
     def read(index: int) -> np.ndarray:
         stored = np.atleast_3d(pydicom.pixels.pixel_array(source, index=index))
         if model == "PALETTE COLOR":
-            return from_strips(
-                header[1:4], lambda rows: pydicom.pixels.apply_color_lut(stored[rows, :, 0], tags)[..., :3]
-            )
+            lookup = pydicom.pixels.apply_color_lut
+            return from_strips(header[1:4], lambda rows: lookup(stored[rows, :, 0], tags)[..., :3])
         return in_modality_units(stored, tags, index) if gray else stored
 
     return Opened(header, read)
@@ -62,9 +58,8 @@ def in_modality_units(stored: np.ndarray, tags: Any, index: int) -> np.ndarray:
     mirror = -1 if stored.dtype.kind != "u" else 2**tags.BitsStored - 1  # the lowest value plus the highest
     if scaling.get("ModalityLUTSequence"):
         lookup = need("pydicom.pixels", "DICOM").apply_modality_lut
-        image = np.ma.array(
-            from_strips(stored.shape, lambda rows: lookup(stored[rows], scaling)), mask=np.ma.getmask(image)
-        )
+        looked_up = from_strips(stored.shape, lambda rows: lookup(stored[rows], scaling))
+        image = np.ma.array(looked_up, mask=np.ma.getmask(image))
         mirror = 2 ** scaling.ModalityLUTSequence[0].LUTDescriptor[2] - 1
     if tags.PhotometricInterpretation == "MONOCHROME1":  # the lowest value is white
         np.subtract(mirror, np.ma.getdata(image), out=np.ma.getdata(image))

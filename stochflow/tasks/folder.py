@@ -106,9 +106,8 @@ def find_recipes(root: Path, config: Config) -> Recipes:
         endings = channel_files.present(files[side], config.channel_files or ())
         half = "AB".index(letter) if side_by_side else None
         recipes[side] = Recipe(pages=config.pages, channel_files=endings, half=half)
-    if unused := [
-        e for e in config.channel_files or () if not any(e in (r.channel_files or ()) for r in recipes.values())
-    ]:
+    used = {ending for recipe in recipes.values() for ending in recipe.channel_files or ()}
+    if unused := [ending for ending in config.channel_files or () if ending not in used]:
         raise UserError(f"--channel-files names {unused[0]}, and no training file's name has that.")
     return recipes
 
@@ -121,9 +120,7 @@ def list_split(root: Path, split: str, config: Config, recipes: Recipes, spellin
 
         def next_folder(flag: str) -> str:
             if (spelling := next(folders, None)) is None:
-                raise UserError(
-                    f"{flag} needs every image in a subfolder that names it, and {entry.files[0]} is in none."
-                )
+                raise UserError(f"{flag} needs every image in a subfolder that names it. {entry.files[0]} is in none.")
             return spellings.setdefault(spelling.casefold(), spelling)
 
         label = next_folder("--classes") if config.classes and side == "target" else ""
@@ -163,11 +160,7 @@ def few_and_large(train: splits.Sides, rule: split_rules.Rule, config: Config) -
 
 def assign_bands(bands: tuple[int, ...] | None, train: splits.Sides) -> dict[str, tuple[int, ...]]:
     """A side that lacks the bands stays whole, so that 3,2,1 serves gray radar against 13-band optical."""
-    channels = {
-        side: header.bands
-        for side, own in train.items()
-        if (header := next(filter(None, (e.header for e in own)), None))
-    }
+    channels = {side: e.header.bands for side, own in train.items() for e in reversed(own) if e.header}  # the first's
     if bands is None or not channels:
         return {}
     picked = {side: bands for side, n in channels.items() if max(bands) < n}

@@ -124,8 +124,7 @@ def load(config: Config) -> Dataset:
             flux = np.stack([light(galaxy, z, size) for galaxy, z in sample])
             dataset[name][side] = photograph(flux + rng.normal(0, SKY_NOISE * size / 32, flux.shape), name + side)
             if side == "source" and name != "train":
-                dataset[name]["truth"] = photograph(
-                    np.stack([light(galaxy, z + SHIFT, size) for galaxy, z in sample]), name + "truth"
-                )
+                farther = np.stack([light(galaxy, z + SHIFT, size) for galaxy, z in sample])
+                dataset[name]["truth"] = photograph(farther, name + "truth")
     dataset["train"] = {side: x.first(config.max_train or len(x)) for side, x in dataset["train"].items()}
     return dataset

@@ -52,10 +52,8 @@ def read_table(path: Path, columns: Sequence[str]) -> Iterator[list[str]]:
 def find_header(lines: Iterator[str], wanted: list[str], path: Path) -> tuple[list[str], str]:
     for _, line in zip(range(20), lines, strict=False):
         for separator in ",;\t|":
-            header = [
-                cell.strip().lower()
-                for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            ]
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            header = [cell.strip().lower() for cell in cells]
             if set(wanted) <= set(header):
                 return header, separator
     raise UserError(f"{path} has no header with the columns {', '.join(wanted)}. Download it again.")

@@ -73,9 +73,7 @@ def load(config: Config) -> Dataset:
         for side, files in sides.items():
             entry = Entry(f"{patch}.tif", files, partial(read_bands, files), mask=partial(flags, labels))
             listing[published.code(split, SPLITS, "split", table)][side].append(entry)
-    listing = {
-        name: {s: splits.at_most(x, MOST.get(name)) for s, x in split.items()} for name, split in listing.items()
-    }
-    return splits.finish(
-        listing, config, tiles.SIZE, tiles.SENTINEL_1, Recipe(config.bands, tiles.REFLECTANCE), paired=True
-    )
+    for name, most in MOST.items():
+        listing[name] = {side: splits.at_most(entries, most) for side, entries in listing[name].items()}
+    optical = Recipe(config.bands, tiles.REFLECTANCE)
+    return splits.finish(listing, config, tiles.SIZE, tiles.SENTINEL_1, optical, paired=True)

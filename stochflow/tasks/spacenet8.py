@@ -74,9 +74,7 @@ def make_tile(area: Path, label: str, before: str, after: str) -> tiles.Tile:
     def read(side: str) -> transforms.Loaded:
         image, dtype = transforms.load(files[side])
         image = image.nan_to_num(255)  # some files tag 255 as no-data, where it is a white roof
-        return transforms.resize(
-            image, (TILE, TILE)
-        ) if side == "source" else image, dtype  # the same ground, other pixels
+        return transforms.resize(image, (TILE, TILE)) if side == "source" else image, dtype  # to the target's grid
 
     return tiles.Tile(Path(before).stem, files, read, partial(draw_mask, area / "annotations" / label, files["target"]))
 

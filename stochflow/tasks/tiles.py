@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stochflow.cli import UserError, need
+from stochflow import formats
+from stochflow.cli import UserError
 from stochflow.data import Recipe
+from stochflow.formats import gdal
 from stochflow.survey import Entry
 from stochflow.tasks.splits import Sides
 from stochflow.transforms import Loaded
@@ -76,12 +78,7 @@ def crops(tiles: Iterable[Tile], tile_side: int, crop: int, corners: Callable[[T
 
 def georeference(path: Path) -> tuple[float, float, float, float]:
     """x and y of the top left corner, and a pixel's width and height, in the file's own coordinates."""
-    tifffile = need("tifffile", "GeoTIFF")
-    try:
-        with tifffile.TiffFile(path) as file:
-            scale, (column, row, _, x, y, _) = (file.pages[0].tags[code].value for code in (33550, 33922))
-    except (KeyError, ValueError, tifffile.TiffFileError):
-        raise UserError(
-            f"{path} is damaged, or lacks the GeoTIFF tags for its position and its pixels' size."
-        ) from None
-    return x - column * scale[0], y + row * scale[1], scale[0], scale[1]
+    with formats.errors_naming(path):
+        if not (transform := gdal.describe(path).place.get("transform")):
+            raise ValueError("it lacks the GeoTIFF tags for its position and its pixels' size")
+    return transform.c, transform.f, transform.a, -transform.e
