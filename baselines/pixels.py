@@ -27,7 +27,7 @@ NO_FLOW: dict[str, Any] = {
 }  # fmt: skip
 SIZES = """
 The networks and the training are a laptop's. With --size or --patch above 64, and for the papers' datasets at their own
-size, they are the paper's. --width, --batch, --lr and --steps override either; docs/datasets.md lists them.
+size, they are the paper's. --width, --batch, --lr and --steps override either: see LAPTOP and PAPER in the code.
 """
 
 

@@ -1,7 +1,7 @@
 """Every option of a training run, in one place. The flags are made from these fields.
 
 Options resolve as default < the task's preset < the run being resumed < flag. The defaults are ours, chosen on
-validation splits (docs/results.md); the paper's values are given in the help.
+validation splits (docs/method.md); the paper's values are given in the help.
 """
 
 import argparse
