@@ -65,32 +65,32 @@ def quadratic(t: Tensor) -> tuple[Tensor, Tensor]:
 GAMMAS: dict[str, Schedule] = {"sin2": sin2, "sqrt": sqrt, "quadratic": quadratic}
 
 
-def make_gamma(name: str, a: float) -> Schedule:
-    """The schedule GAMMAS[name] at scale a. With a = 0 the paths are the straight lines of standard flow matching."""
+def make_gamma(name: str, scale: float) -> Schedule:
+    """GAMMAS[name] times `scale`, the paper's a. At 0 the paths are the straight lines of standard flow matching."""
 
     def gamma(t: Tensor) -> tuple[Tensor, Tensor]:
         value, slope = GAMMAS[name](t)
-        return a * value, a * slope
+        return scale * value, scale * slope
 
     return gamma
 
 
 def draw_times(x: Tensor, early: bool = False) -> Tensor:
-    """One time for each item of the batch x: uniform, as in both papers, or mostly early.
+    """One time for each item of the batch x: uniform, as in the paper, or mostly early.
 
     The best v is the same either way. But if x0 and x1 show the same scene, x_t soon gives x1 away. Only the first
     moments then teach translation, so a small network should spend its effort there.
     """
     t = torch.empty(len(x), device=x.device).uniform_(T_MARGIN, 1 - T_MARGIN)
-    return (t**8).clamp(min=T_MARGIN) if early else t  # half of the early times are below 0.004
+    return (t**8).clamp(min=T_MARGIN) if early else t  # 42% of early times are T_MARGIN; the median is 0.004
 
 
 def perturb_source(x0: Tensor, source_z: Tensor, epsilon: float, in_stage_one: bool = False) -> Tensor:
-    """Injections 1 and 2: pure noise in place of the source x0 in stage 1, and x0 plus a little noise after that.
+    """Injections 1 and 2: pure noise in place of the source x0 in stage 1, and x0 plus scaled noise after that.
 
     That noise is independent of the path's z. The target is never perturbed: the flow would end on noisy targets.
     """
-    return source_z if in_stage_one else x0 + epsilon * source_z  # Equations 4 and 6
+    return source_z if in_stage_one else x0 + epsilon * source_z  # Equation 4, and Equation 6 with epsilon = 1
 
 
 def interpolate(
@@ -106,13 +106,13 @@ def interpolate(
 
 # Couplings. Any pairing that keeps both distributions gives a flow from one to the other, but each gives a different
 # flow. Two need no code: the independent coupling leaves two random batches as they came, and the paired coupling
-# gives target i source i. The other two return indices, such that x0[indices][i] meets x1[i].
+# matches source i with target i. The other two return indices, such that x0[indices][i] meets x1[i].
 
 
 def grouped_coupling(source_groups: Tensor, target_groups: Tensor, generator: torch.Generator) -> Tensor:
     """A random source from each target's own group, such as the plate or the scanner that both were imaged on.
 
-    The flow then learns the change between the sides, and not the differences between the groups.
+    The flow then learns the change within groups. The sources are reweighted to the targets' share of each group.
     """
     groups, sources = source_groups.sort(stable=True)
     first, end = (torch.searchsorted(groups, target_groups, side=side) for side in ("left", "right"))
@@ -122,8 +122,8 @@ def grouped_coupling(source_groups: Tensor, target_groups: Tensor, generator: to
 def ot_coupling(x0: Tensor, x1: Tensor, labels: Tensor) -> Tensor:
     """Minibatch optimal transport: the one-to-one pairing with the least total squared distance.
 
-    Its paths are shorter and cross less often, so an output keeps more of its source. With several classes of
-    target, it stays within each: otherwise a class would meet only the sources that resemble it.
+    Its paths are shorter and cross less often, so an output keeps more of its source. Each class of targets is
+    matched only with the sources drawn for it: otherwise a class would meet only the sources that resemble it.
     """
     cost = torch.cdist(x1.flatten(1), x0.flatten(1)).square().cpu()  # (targets, sources)
     indices = torch.arange(len(x0))

@@ -12,25 +12,18 @@ Where the right answers are known, PSNR, SSIM and LPIPS compare with them.
 
 import math
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from statistics import fmean
 
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
-from tqdm import tqdm
 
-from stochflow import cli, devices, scored, storage, transforms
-from stochflow.cli import UserError, note
+from stochflow import cli, scored
 from stochflow.data import Images
-from stochflow.nodata import where_missing
-from stochflow.pretrained import weights
-from stochflow.pretrained.inception import Inception, fold_norms
-from stochflow.pretrained.lpips import LPIPS
+from stochflow.pretrained.features import feature_extractor, lpips_function
 from stochflow.score_table import KEY_ENDINGS, Scores, print_scores
 from stochflow.scored import Sets, mean_over_pairs, pixels_of_both
 
-FEATURES_VERSION = "every band"  # change it with `as_rgb`, so that cached features are made again
 KID_BLOCK = 4096  # images a side in one kernel matrix
 SSIM_WINDOW = 11  # pixels a side
 # The assignment takes cubic time and holds its images, so a larger set is judged on a seeded sample.
@@ -47,11 +40,11 @@ def fid(x: Tensor, y: Tensor) -> float:
     sum of the singular values of AB'. That needs no matrix square root, and stays exact when n < d.
     """
 
-    def root(features: Tensor) -> Tensor:  # (min(n, d), d), so that the cost is linear in n
+    def factor(features: Tensor) -> Tensor:  # A, of only (min(n, d), d), so that the cost is linear in n
         return torch.linalg.qr((features - features.mean(0)) / (len(features) - 1) ** 0.5, mode="r").R
 
     x, y = x.double(), y.double()
-    a, b = root(x), root(y)
+    a, b = factor(x), factor(y)
     spread = a.square().sum() + b.square().sum() - 2 * torch.linalg.svdvals(a @ b.T).sum()
     return max(0.0, float((x.mean(0) - y.mean(0)).square().sum() + spread))
 
@@ -64,7 +57,7 @@ def kid(x: Tensor, y: Tensor) -> float:
     """
     blocks, generator = math.ceil(max(len(x), len(y)) / KID_BLOCK), torch.Generator().manual_seed(0)
     x, y = (z[torch.randperm(len(z), generator=generator)] for z in (x, y))
-    xs, ys = (z.tensor_split(min(blocks, len(z) // 2)) for z in (x, y))  # a small set is used again
+    xs, ys = (z.tensor_split(min(blocks, len(z) // 2)) for z in (x, y))  # the smaller set's may repeat
 
     def kernel(a: Tensor, b: Tensor) -> Tensor:
         return (a.double() @ b.double().T / a.shape[1] + 1) ** 3
@@ -127,32 +120,6 @@ def ssim(x: Tensor, y: Tensor) -> Tensor:
 # From folders of images to scores.
 
 
-def as_rgb(x: Tensor) -> Tensor:
-    """Images as the pretrained networks take them: on the device, clipped, no-data black, 3 bands at a time."""
-    return transforms.rgb_panels(x.clamp(-1, 1).nan_to_num(-1)).flatten(0, 1).to(devices.pick())
-
-
-def feature_extractor(inception: str) -> Callable[[Images], Tensor]:
-    """A function from images in [-1, 1] to features: 2,048 for each three bands. It remembers the sets that it saw."""
-    network, device = Inception(standard=inception == "standard"), devices.pick()
-    network.load_state_dict(weights.inception(inception))
-    identity = storage.digest(network.state_dict())
-    devices.place(fold_norms(network))
-
-    @torch.no_grad()
-    def compute(images: Images) -> Tensor:
-        features, size = [], 4 if device.type == "cpu" else 64
-        for batch in tqdm(images.batches(size), "Inception", math.ceil(len(images) / size), leave=False, unit="batch"):
-            features.append(network(as_rgb(batch.pixels())).view(len(batch), -1).cpu())
-        return torch.cat(features)
-
-    def features(images: Images) -> Tensor:
-        content = [storage.digest(batch.pixels()) for batch in images.batches()]
-        return storage.cached("features", storage.digest(content, identity, FEATURES_VERSION), lambda: compute(images))
-
-    return features
-
-
 def correspondence(sets: Sets) -> Scores:
     """How much the outputs, and the rescaled sources, keep of the sources: the MSE between them, and `matched`."""
     source, generated = sets["source"], sets["generated"]
@@ -163,24 +130,6 @@ def correspondence(sets: Sets) -> Scores:
         scores["mse" + KEY_ENDINGS[kind]] = mean_over_pairs(mse, source, sets[kind])
         scores["matched" + KEY_ENDINGS[kind]] = matched(*pixels_of_both(source.take(chosen), sets[kind].take(chosen)))
     return scores
-
-
-def lpips_function() -> Callable[[Tensor, Tensor], Tensor] | None:
-    """LPIPS between two batches of images in [-1, 1], or None if its weights cannot be had."""
-    network = LPIPS()
-    try:
-        network.load_state_dict(weights.lpips())
-    except UserError as error:
-        note(f"LPIPS is left out: {error}")
-        return None
-    devices.place(network)
-
-    def lpips(x: Tensor, y: Tensor) -> Tensor:
-        gaps = where_missing(x + y)  # black in both, so that they add next to nothing to the mean
-        distances = network(*(as_rgb(z.masked_fill(gaps, torch.nan)) for z in (x, y))).view(len(x), -1).mean(dim=1)
-        return distances.cpu().where(~gaps.flatten(1).all(dim=1), torch.nan) / (~gaps).float().mean(dim=(1, 2, 3))
-
-    return lpips
 
 
 def against_truth(sets: Sets) -> Scores:
@@ -220,11 +169,6 @@ def score_sets(sets: Sets, extract: Callable[[Images], Tensor]) -> Scores:
         own = {kind: x[members[kind]] for kind, x in features.items()}
         scores.setdefault("classes", {})[name] = distances(own)
     return {name: value for name, value in scores.items() if value == value}  # NaN: no valid pixels to score
-
-
-def score(folders: dict[str, Path], inception: str) -> Scores:
-    """Every score that applies to the folders, which are named "generated", "target", "source" and "truth"."""
-    return score_sets(scored.read_sets(folders), feature_extractor(inception))
 
 
 def main(argv: Sequence[str]) -> None:

@@ -14,7 +14,7 @@ distribution, so both equations end at the same target distribution. NFE counts 
 """
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from math import pi
@@ -41,7 +41,7 @@ Noise = Callable[[Tensor], Tensor]  # x -> a standard normal draw of the same sh
 SDE_MARGIN = 1e-3  # no diffusion this close to the ends, where 1 / gamma diverges (appendix D.3)
 
 
-# Time grids and solvers, for tensors of any shape. Each solver yields the state after every step of its grid.
+# Time grids and solvers, for tensors of any shape. A step goes from time t to time s, and yields the new state.
 
 
 def linear_grid(steps: int) -> Tensor:
@@ -107,8 +107,8 @@ def euler_maruyama(drift: Field, x: Tensor, grid: Tensor, noise: Noise = torch.r
 def stochastic_heun(drift: Field, x: Tensor, grid: Tensor, noise: Noise = torch.randn_like) -> Iterator[Tensor]:
     """A Heun step in which the trial point and the result get the same noise. 2 NFE per step.
 
-    The paper does not spell its variant out. This one is second order in distribution; adding all the
-    noise before the step would be first order.
+    The paper cites Karras et al. 2022, who add all the noise before the step. That is first order in
+    distribution, and this variant is second order.
     """
     for t, s in pairwise(grid):
         kick = ((diffusion(t) + diffusion(s)) * (s - t)).sqrt() * noise(x)
@@ -157,7 +157,7 @@ class Sampler:
 
     @property
     def nfe(self) -> int:
-        return count_nfe(self.solver, self.steps)
+        return count_nfe(self.solver, len(self.grid) - 1)
 
     @property
     def grid(self) -> Tensor:
@@ -188,7 +188,7 @@ class Flow:
     domains: Mapping[str, Domain] = field(default_factory=dict)  # each side's size, channels and number type
     options: Mapping[str, Any] = field(default_factory=dict)  # of its training
     step: int = 0  # that its training had reached
-    period: int = 0  # shifting an image by so many pixels only shifts its translation; 0 if none does
+    period: int = 0  # the network's total stride in pixels, to which tiles align; 0 if it is not local
 
     def __call__(self, image: np.ndarray, *, label: str | None = None, **options: Any) -> np.ndarray:
         """Translate an array (H, W), (H, W, C) or (N, H, W, C), from the source's units into the target's.
@@ -218,19 +218,19 @@ def trajectory(flow: Flow, sampler: Sampler, x0: Tensor, label: Tensor, noise: N
 def solve(flow: Flow, sampler: Sampler, x: Tensor, label: Tensor, grid: Tensor, noise: Noise) -> Iterator[Tensor]:
     """Hand the network's ODE or SDE to the sampler's solver, starting from x, and yield the state after each step."""
 
-    def velocity(x: Tensor, t: Tensor) -> Tensor:
-        return guided(flow.model, x, t, label, sampler.guidance)[0]
+    def fields(x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+        with devices.mixed_precision():  # of the network alone: the state stays float32
+            return guided(flow.model, x, t, label, sampler.guidance)
 
     def drift(x: Tensor, t: Tensor) -> Tensor:
-        v, eta = guided(flow.model, x, t, label, sampler.guidance)
-        return sde_drift(v, flow.sigma_scale**2 * eta, flow.gamma(t)[0], t)  # sigma^2 here, and sigma on the noise
+        v, eta = fields(x, t)
+        return sde_drift(v, c**2 * eta, flow.gamma(t)[0], t)
 
-    grid = grid.to(x.device)
-    with devices.mixed_precision():  # of the network alone: the state stays float32
-        if sampler.solver in ODE_SOLVERS:
-            yield from ODE_SOLVERS[sampler.solver](velocity, x, grid)
-        else:
-            yield from SDE_SOLVERS[sampler.solver](drift, x, grid, lambda x: flow.sigma_scale * noise(x))
+    c, grid = flow.sigma_scale, grid.to(x.device)  # c sigma has c^2 times the score's term, and c times the noise
+    if sampler.solver in ODE_SOLVERS:
+        yield from ODE_SOLVERS[sampler.solver](lambda x, t: fields(x, t)[0], x, grid)
+    else:
+        yield from SDE_SOLVERS[sampler.solver](drift, x, grid, lambda x: c * noise(x))
 
 
 def guided(model: interpolants.Model, x: Tensor, t: Tensor, label: Tensor, w: float) -> tuple[Tensor, Tensor]:
@@ -274,19 +274,11 @@ def translate_tiled(flow: Flow, sampler: Sampler, sources: Images, layout: tilin
 
 # From a run folder to an output folder.
 
-# The options that name an entry of a table. A run stores the names, and a fork adds entries.
-CHOICES: dict[str, Collection[str]] = {
-    "gamma": interpolants.GAMMAS,
-    "path": interpolants.PATHS,
-    "weighting": interpolants.WEIGHTINGS,
-    "network": unet.NETWORKS,
-}
-
 
 def load(run: str | Path) -> Flow:
     """The trained flow in a run folder. It needs checkpoint.pt and any autoencoder.pt, and none of the images."""
     checkpoint = checkpoints.load_for_sampling(Path(run))
-    checkpoints.require_known(checkpoint["options"], {name: CHOICES[name] for name in ("gamma", "network")})
+    checkpoints.require_known(checkpoint["options"], {"gamma": interpolants.GAMMAS, "network": unet.NETWORKS})
     model = unet.NETWORKS[checkpoint["options"]["network"]](**checkpoint["unet"])
     model.load_state_dict(checkpoint["ema"])
     saved = load_autoencoder(Path(run), checkpoint)
@@ -300,7 +292,7 @@ def make_flow(model: nn.Module, codec: Codec, checkpoint: Checkpoint, in_stage_o
     gamma = interpolants.make_gamma(options["gamma"], options["gamma_scale"])
     # The paper's sigma suits a = 1. Under a smaller gamma it would shake points out of where the score was learned.
     sigma_scale = min(options["gamma_scale"], 1)
-    local = isinstance(codec.vae, vae.LinearAutoencoder | None)  # a trained autoencoder looks at the whole image
+    local = isinstance(codec.vae, vae.LinearAutoencoder | None)  # a deep autoencoder's attention is global
     return Flow(
         model, codec, gamma, options["source_noise"], in_stage_one, sigma_scale, classes=checkpoint["classes"],
         domains=checkpoints.domains(checkpoint), options=options, step=checkpoint["step"],

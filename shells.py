@@ -40,7 +40,7 @@ class Method:
     two_stage: float = 0  # injection 1: the share of the steps that start from noise
     source_noise: float = 0  # injection 2
     gamma_scale: float = 0  # injection 3
-    unit_noise: bool = False  # see `noise_unit`
+    unit_noise: bool = False  # see `noise_std`
     gain: bool = False  # see `Velocity`
 
 
@@ -76,7 +76,7 @@ class Velocity(nn.Module):
     """The paper's four-layer MLP and, beyond the paper, a gain: v(x, t) = MLP(x, t) + g(t, |x|) x.
 
     Through 64 hidden units the MLP can move points along 64 directions at most, so for d > 64 it cannot even
-    double them. The gain can scale all directions at once. It is not told by how much: it starts at zero.
+    double them. The gain can scale all directions at once. With it, both terms start at zero.
     """
 
     def __init__(self, x0: Tensor, gain: bool) -> None:
@@ -97,17 +97,17 @@ class Velocity(nn.Module):
         return v + self.gain(torch.cat([t, size], dim=1)) * x
 
 
-def noise_unit(x0: Tensor, method: Method) -> float:
-    """The deviation of unit noise: the source's own. The paper's N(0, I) has length sqrt(d), and dwarfs the shells."""
+def noise_std(x0: Tensor, method: Method) -> float:
+    """The noises' standard deviation: the source's own, or the paper's 1, whose length sqrt(d) dwarfs the shells."""
     return 1.0 if method.unit_noise else float(x0.std())
 
 
 def draw_batch(sources: Tensor, targets: Tensor, method: Method, in_stage_one: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Algorithm 1's batch: a point on a path from a random source to a random target, its time and its velocity."""
     x0, x1 = (points[torch.randint(len(points), (BATCH,))] for points in (sources, targets))
-    unit = noise_unit(x0, method)
-    x0 = interpolants.perturb_source(x0, unit * torch.randn_like(x0), method.source_noise, in_stage_one)
-    t, z = interpolants.draw_times(x0), unit * torch.randn_like(x0)
+    std = noise_std(x0, method)
+    x0 = interpolants.perturb_source(x0, std * torch.randn_like(x0), method.source_noise, in_stage_one)
+    t, z = interpolants.draw_times(x0), std * torch.randn_like(x0)
     x_t, velocity = interpolants.interpolate(x0, x1, z, t, interpolants.make_gamma("sin2", method.gamma_scale))
     return x_t, t, velocity
 
@@ -121,7 +121,7 @@ def fit(sources: Tensor, targets: Tensor, method: Method) -> Velocity:
         loss = F.mse_loss(model(x_t, t), velocity)  # Equation 9
         optimiser.zero_grad()
         loss.backward()
-        if method.gain:  # an error in the gain moves every point, so its rate must die down
+        if method.gain:  # cosine decay for all the weights: noise in the gain would move every point
             optimiser.param_groups[0]["lr"] = LR * (1 + cos(pi * step / STEPS)) / 2
         optimiser.step()
     return model
@@ -129,13 +129,13 @@ def fit(sources: Tensor, targets: Tensor, method: Method) -> Velocity:
 
 @torch.no_grad()
 def trajectories(model: Velocity, x0: Tensor, method: Method) -> Tensor:
-    """Algorithm 2, as (times, points, d). Only the literal reading of the paper adds noise to the start."""
+    """Algorithm 2, as (times, points, d). Unlike in sample.py, only `unit-noise` starts as noisy as it trained."""
     x = interpolants.perturb_source(x0, torch.randn_like(x0), epsilon=1 if method.unit_noise else 0)
     return torch.stack([x, *sample.heun(model, x, sample.linear_grid(50))])
 
 
 def draw_points(d: int, n: int, seed: int) -> dict[str, Tensor]:
-    """Training points, test points, and a second sample of the targets: what a perfect model would give."""
+    """Training sets "sources" and "targets"; test sets "x0" and "x1"; and "fresh", a perfect model's output."""
     torch.manual_seed(seed)
     test = {"x0": shell(TEST_POINTS, d, 1), "x1": shell(TEST_POINTS, d, 2), "fresh": shell(TEST_POINTS, d, 2)}
     return test | {"sources": shell(n, d, 1), "targets": shell(n, d, 2)}
@@ -153,7 +153,7 @@ def train_and_sample(points: dict[str, Tensor], method: Method, seed: int) -> Te
 def sinkhorn(x: Tensor, y: Tensor, regularisation: float = 0.1, tolerance: float = 1e-3) -> float:
     """The mean squared distance that points travel under the entropy-regularised optimal plan.
 
-    In high dimensions all points are far from each other, and nearest to the origin. So this is large for a
+    In high dimensions points are nearer to the origin than to each other. So this is large for a
     perfect sample and smaller for a shrunken one: read it as a gap to the score of a fresh sample.
     """
     cost = torch.cdist(x.double(), y.double()).square()
@@ -230,7 +230,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--sweep", choices=SWEEPS, help="all the methods over dimensions or numbers of points")
     parser.add_argument("--seed", type=number(int, 0, 2**32), default=0)
     parser.add_argument("--out", type=Path, default=Path("runs/shells"), help="for figures (default: %(default)s)")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--json", action="store_true", help="print one case, or the sweep, as one JSON object")
     args = parser.parse_args(argv)
     one_case = args.dim or args.n or args.method
     if args.sweep and one_case:

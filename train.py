@@ -13,7 +13,7 @@ The same command again resumes; a larger --steps goes on from the end.
 
 import copy
 import math
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, count, islice
 from pathlib import Path
@@ -40,6 +40,12 @@ OT_POOL = 256  # images a side that are coupled in one go: among more candidates
 POOL_VALUES = 2**25  # or fewer, if they are large
 EMA_DECAY = 0.999
 REPORT_EVERY = 500  # steps between held-out losses and pictures, unless saves are rarer
+CHOICES: dict[str, Collection[str]] = {  # options that name an entry of a table, to which a fork can add
+    "gamma": interpolants.GAMMAS,
+    "path": interpolants.PATHS,
+    "weighting": interpolants.WEIGHTINGS,
+    "network": unet.NETWORKS,
+}
 
 # Sources x0 and targets x1, each (B, C, H, W); the targets' labels (B,); and 1 where both have data, (B, 1, H, W).
 Batch = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -50,7 +56,7 @@ Pool = tuple[Tensor, Tensor, View]  # the indices of some sources and as many ta
 def train(config: Config) -> Path:
     """From image files to a finished run, whose folder is returned. The rest of this file follows in this order."""
     with processes.joined(), open_run(config) as run:  # reads the images, and the checkpoint if there is one
-        checkpoints.require_known(run.checkpoint["options"], sample.CHOICES)
+        checkpoints.require_known(run.checkpoint["options"], CHOICES)
         codec = prepare_codec(run)
         training = latents.encode_split(codec, run.dataset["train"], run.checkpoint["classes"], run.config.flips)
         validation = latents.encode_split(codec, run.validation, run.checkpoint["classes"])
@@ -78,8 +84,8 @@ def fit_codec(run: runs.Run) -> checkpoints.CodecState:
         saved = vae.load_or_train(run.vae_choice, TrainingImages(split, scales, run.channels), run.config)
         runs.save_autoencoder(run.folder, saved)
         autoencoder = vae.build(saved)
-    # Each latent channel is divided by its deviation to this power: 1 for a published autoencoder, and else 0.5.
-    whitening = 1.0 if run.signed else 0.5
+    # Each latent channel is divided by std ** whitening. 0.5 keeps faint detail from counting as much as the picture.
+    whitening = 1.0 if run.vae_choice and run.vae_choice.published else 0.5
     return latents.fit_codec(scales, run.channels, autoencoder, split, whitening, run.initial).state()
 
 
@@ -159,7 +165,7 @@ def coupled_batches(sources: Latents, targets: Latents, config: Config, pools: I
     for i, j, view in pools:
         x0, x1, label = sources.take(i, view), targets.take(j, view), targets.labels[j]
         if config.coupling == "ot":
-            unwhitened = (x0 * sources.std).nan_to_num_(), (x1 * targets.std).nan_to_num_()  # near means near in pixels
+            unwhitened = (x0 * sources.std).nan_to_num_(), (x1 * targets.std).nan_to_num_()  # undoes the whitening
             x0 = x0[devices.send(interpolants.ot_coupling(*unwhitened, label))]
         x0, x1, valid = nodata.blank_both(x0, x1)
         yield from zip(*(x.split(config.batch) for x in (x0, x1, devices.send(label), valid)), strict=True)
@@ -171,7 +177,7 @@ def shuffled(n: int, length: int, generator: torch.Generator) -> Tensor:
 
 
 def pool_size(sources: Latents, targets: Latents, config: Config) -> int:
-    """How many images a side OT couples at once: whole batches, and at most a quarter of the images.
+    """How many images a side OT couples at once: one batch, or as many as hold up to a quarter of the images.
 
     Coupling them all would give the same pairs in every epoch, which the network would learn by heart.
     """
@@ -226,8 +232,8 @@ def noisy_batch(
 def update_ema(ema: nn.Module, model: nn.Module, updates: int) -> None:
     """Move the exponential moving average of the weights, which is what samples, towards the model's.
 
-    It averages over about the last tenth of the `updates` so far, until its decay reaches EMA_DECAY. That decay from
-    the start would leave 37% of the random initial weights in the average after 1,000 steps.
+    It averages about the last tenth of the `updates` so far, until its decay reaches EMA_DECAY. A constant 0.999
+    would leave 37% of the random initial weights in the average after 1,000 steps.
     """
     decay = min(EMA_DECAY, updates / (updates + 10))
     torch._foreach_lerp_(list(ema.parameters()), list(model.parameters()), 1 - decay)  # ema += (1 - decay) (w - ema)
@@ -264,7 +270,7 @@ def translate_validation(
 
 def parser(description: str | None = __doc__, without: Container[str] = ()) -> cli.Parser:
     """The flags of a training run, which stochflow/config.py lists, less the options named in `without`."""
-    return make_parser(description, list(tasks.TASKS), sample.CHOICES, without)
+    return make_parser(description, list(tasks.TASKS), CHOICES, without)
 
 
 def main(argv: Sequence[str]) -> Path:

@@ -1,8 +1,8 @@
 """One UNet for both fields: (x_t, t, label) -> (v, eta), each the shape of x_t (section 3.4).
 
 The way down halves the grid at each level and so sees ever more context. The way up restores the grid, and
-takes the fine detail from skip connections. Time scales and shifts the features in every block. The two
-fields share all of this, and differ in one last convolution.
+takes the fine detail from skip connections. Every block scales and shifts its features by t. The two
+fields share all of this, and each has its own last convolution and its own gain on x_t.
 """
 
 import math
@@ -101,7 +101,7 @@ class UNet(nn.Module):
         self.label = nn.Embedding(classes + 1, c_time) if classes else None  # row 0 stands for no label
 
         def level(c_in: int, depth: int) -> nn.ModuleList:
-            c_out, attends = widths[depth], depth >= len(widths) - attention
+            c_out, attends = widths[depth], not local and depth >= len(widths) - attention
             return nn.ModuleList(Block(c_out if i else c_in, c_out, c_time, attends, local) for i in range(blocks))
 
         pairs = list(pairwise(widths))  # (fine, coarse)
@@ -116,7 +116,7 @@ class UNet(nn.Module):
         self.eta_head = zero_init(nn.Conv2d(width, channels, 1 if local else 3, padding="same"))
         self.gains = zero_init(nn.Linear(c_time, 2 * channels))
         self.local_gain = zero_init(nn.Conv2d(width, channels, 1)) if local else None
-        self.period = 2 ** len(pairs) if local else 0  # shifting x by this much only shifts the answer
+        self.period = 2 ** len(pairs) if local else 0  # the total stride, to which tiles of a large image align
 
     def forward(self, x: Tensor, t: Tensor, label: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """x is (B, channels, H, W), of any H and W. t is (B,), or one time for the whole batch. label is (B,)."""
@@ -133,7 +133,7 @@ class UNet(nn.Module):
             h = F.interpolate(narrow(h), size=skip.shape[-2:])  # back to exactly the size that we left
             h = run_blocks(level, torch.cat([h, skip], dim=1), time)
         h = F.silu(self.norm(h))
-        # Much of both fields is the injected noise, read back from x. A gain on x does that directly.
+        # Beyond the paper: between Gaussians both fields are affine in x, so each gets a gain on x.
         v_gain, eta_gain = self.gains(time)[:, :, None, None].chunk(2, dim=1)
         if self.local_gain is not None:  # lets the flow sharpen an edge here and flatten the ground there
             v_gain = v_gain + 2 * self.local_gain(h).tanh()  # bounded, or a bright star could grow without limit
@@ -150,7 +150,7 @@ NETWORKS: dict[str, Callable[..., nn.Module]] = {"unet": UNet}  # --network choo
 
 
 def architecture(channels: int, size: int, width: int | None) -> dict[str, Any]:
-    """UNet's arguments for a grid of that size, which it halves until 4 to 7 positions a side are left.
+    """UNet's arguments for a grid of that size, which it halves until 4 to 8 positions a side are left.
 
     From a `width` of 128 it is the papers' kind of network. The small one is local and has no attention: GroupNorm and
     attention would take much of its time, and gain it nothing.

@@ -1,16 +1,16 @@
 """The f=4 autoencoder in which the flow runs, and its training.
 
 It turns each 4 x 4 block of pixels into one position of a latent, so the flow works on a grid sixteen times smaller.
-It has two parts, and --vae chooses among them:
+It has two parts. Besides none (pixels), kl-f4-scratch and FlowEO's taesd3, --vae may be:
 
     linear           the linear part alone: 48 numbers of an RGB block become 48. Lossless and untrained: the default.
     kl-f4            the deep part alone: latent diffusion's KL autoencoder (Rombach et al. 2022), as in the paper.
                      48 numbers become 3. The layers carry the published checkpoint's names.
     train, compact   the linear part cut to 32 or 4 numbers, plus a narrow deep part that learns what is missing
 
-`train.py` fits those last two on both domains' images, once for each dataset, with
+`train.py` fits `train` and `compact` on both domains' images, once for each dataset, with
 
-    loss = mean |x - decode(encode(x))|  +  KL_WEIGHT * KL(posterior || N(0, I))  +  an adversarial term.
+    loss = sum |x - decode(a draw of the posterior)|  +  KL_WEIGHT * KL(posterior || N(0, I))  +  an adversarial term.
 
 Where the latent cannot hold all the fine detail, the first term alone blurs it, and a flow can be no sharper than
 its decoder. So a critic learns to tell real detail from reconstructed detail, and the autoencoder learns to fool it.
@@ -32,7 +32,7 @@ from stochflow.pretrained import fine_tuning
 from stochflow.pretrained.taesd3 import TinyAutoencoder
 
 FACTOR = 4  # pixels per latent position, along each side
-MOST_MIXED = 16  # with more channels, each has principal components of its own, which keeps their cost linear
+JOINT_PCA_UP_TO = 16  # channels; with more, each has principal components of its own, which keeps their cost linear
 BATCH, LR, CRITIC_LR, BETAS = 16, 2e-3, 1e-3, (0.5, 0.9)
 KL_WEIGHT = 1e-4  # against the reconstruction error, both summed over an image
 ADVERSARIAL_WEIGHT = {"train": 0.02, "compact": 0.5}  # times the reconstruction error, so that it fades as that does
@@ -48,7 +48,7 @@ def pad(x: Tensor) -> Tensor:
 
 
 def bicubic_taps(keep_means: bool) -> Tensor:
-    """(25, 16): what each of 5 x 5 thumbnail pixels adds to the 4 x 4 block of the middle one, which is number 12."""
+    """(25, 16): the bicubic weight of each of 5 x 5 thumbnail pixels in the 4 x 4 block of the central one, 12."""
     enlarged = F.interpolate(torch.eye(25).view(25, 1, 5, 5), scale_factor=FACTOR, mode="bicubic")
     taps = enlarged[..., 8:12, 8:12].flatten(1)
     # If each block keeps its exact mean, what the thumbnail misses has 15 degrees of freedom, and not 16.
@@ -69,7 +69,7 @@ class LinearAutoencoder(nn.Module):
     def __init__(self, channels: int, latent: int) -> None:
         super().__init__()
         self.channels, self.lossless = channels, latent == FACTOR**2 * channels
-        self.groups = channels if self.lossless and channels > MOST_MIXED else 1
+        self.groups = channels if self.lossless and channels > JOINT_PCA_UP_TO else 1
         self.register_buffer("components", torch.zeros(latent - channels, channels // self.groups, FACTOR, FACTOR))
         taps = bicubic_taps(keep_means=self.lossless)
         self.register_buffer("bicubic", taps.T.reshape(16, 1, 5, 5).repeat(channels, 1, 1, 1), persistent=False)
@@ -85,7 +85,7 @@ class LinearAutoencoder(nn.Module):
         missed = F.unfold(x - self.enlarge(F.avg_pool2d(x, FACTOR)), FACTOR, stride=FACTOR)  # (B, 16 C, blocks)
         blocks = missed.unflatten(1, (self.groups, -1)).permute(1, 2, 0, 3).flatten(2)  # (groups, 16 C / groups, all)
         covariance = blocks @ blocks.mT / blocks.shape[2]
-        if self.lossless:  # rank the blocks' means last, even among directions that these images happen not to use
+        if self.lossless:  # the thumbnail holds the blocks' means: negative eigenvalues make sure that they are dropped
             covariance -= torch.block_diag(*torch.ones(self.channels // self.groups, FACTOR**2, FACTOR**2)).to(x)
         largest = torch.linalg.eigh(covariance).eigenvectors.mT[:, -len(self.components) // self.groups :]
         self.components.copy_(largest.reshape(self.components.shape))
@@ -95,7 +95,7 @@ class LinearAutoencoder(nn.Module):
         x = pad(x)
         thumbnail = F.avg_pool2d(x, FACTOR)
         detail = F.conv2d(x - self.enlarge(thumbnail), self.components, stride=FACTOR, groups=self.groups)
-        return torch.cat([thumbnail, detail / FACTOR], dim=1)  # on one scale, so distances are nearly those in pixels
+        return torch.cat([thumbnail, detail / FACTOR], dim=1)  # distances are then about 1/4 of those in pixels
 
     @devices.full_precision()
     def decode(self, latent: Tensor) -> Tensor:
@@ -226,7 +226,7 @@ class Autoencoder(nn.Module):
     ) -> None:
         super().__init__()
         self.encoder = Encoder(channels, width, latent, blocks)
-        self.quant_conv = nn.Conv2d(2 * latent, 2 * latent, 1)
+        self.quant_conv = nn.Conv2d(2 * latent, 2 * latent, 1)  # the checkpoint's name; nothing is quantised
         self.post_quant_conv = nn.Conv2d(latent, latent, 1)
         self.decoder = Decoder(channels, width, latent, blocks)
         self.shortcut = LinearAutoencoder(channels, latent) if shortcut else None
@@ -266,7 +266,7 @@ def kl_divergence(mean: Tensor, logvar: Tensor) -> Tensor:
 def architecture(kind: str, channels: int, size: int, width: int | None) -> dict[str, Any]:
     """Autoencoder's arguments for --vae train or compact: narrow, with 32 or 4 latent channels for RGB images."""
     width = width or (8 if size <= 64 else 32 if size <= 128 else 64)
-    # Beside the thumbnail, two thirds of a block's numbers, and at most 29. With fewer, sharp edges come out soft.
+    # The thumbnail and at most 29 components: two thirds of an RGB block. With fewer, sharp edges come out soft.
     latent = channels + (1 if kind == "compact" else min(10 * channels - 1, 29))
     return {"channels": channels, "width": width, "latent": latent, "blocks": 1, "shortcut": True}
 

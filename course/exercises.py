@@ -47,7 +47,7 @@ EXERCISES = {
     ),
     "3.1": Exercise("interpolants.py", "perturb_source", "In stage 1 the source is gone, and the noise is not scaled."),
     "3.2": Exercise(
-        "shells.py", "draw_batch", "Draw the sides, and the two noises, independently. Use noise_unit on both.",
+        "shells.py", "draw_batch", "Draw the sides, and the two noises, independently. Use noise_std on both.",
         needs="1.1 1.2 1.3 3.1",
     ),
     "3.3": Exercise(

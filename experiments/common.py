@@ -69,7 +69,8 @@ def sampled(run: Path, split: str, **sampler: object) -> Path:
 
 def scores_of(out: Path, inception: str) -> dict[str, Any]:
     """Every score of an output folder, with its NFE."""
-    return metrics.score(scored.folders_of(out, {}), inception) | {"nfe": read_record(out, RECORD)["nfe"]}
+    scores = metrics.score_sets(scored.read_sets(scored.folders_of(out, {})), metrics.feature_extractor(inception))
+    return scores | {"nfe": read_record(out, RECORD)["nfe"]}
 
 
 def real_targets(config: Config, split: Split) -> Images:
@@ -79,6 +80,8 @@ def real_targets(config: Config, split: Split) -> Images:
 
 def distances(images: Images, targets: Images, inception: str) -> dict[str, Any]:
     """FID and KID between a set that is in no folder and the targets."""
+    if min(len(images), len(targets)) < 2:
+        raise UserError("an FID needs at least two held-out images a side. Add more images.")
     sets = {"generated": scored.signed(images, targets), "target": scored.signed(targets, targets)}
     features = metrics.feature_extractor(inception)
     return metrics.distances({kind: features(x) for kind, x in scored.with_shared_gaps(sets).items()})

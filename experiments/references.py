@@ -13,7 +13,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from stochflow import cli, held_out, latents, sample, start
+from stochflow import checkpoints, cli, held_out, latents, sample, start, tasks
+from stochflow.cli import UserError
 from stochflow.transforms import rounded
 
 from . import common
@@ -25,7 +26,12 @@ def main(argv: Sequence[str]) -> None:
     common.add_scoring_flags(parser)
     args = parser.parse_args(argv)
     flow, split = sample.load(args.run), held_out.load_for_sampling(args.run, args.split)
-    real = common.real_targets(start.stored_config(args.run, flow.options), split)
+    config = start.stored_config(args.run, flow.options)
+    if config.data not in tasks.TASKS and not Path(config.data).exists():
+        raise UserError(f"the floor needs the run's training images, which are no longer at {config.data}.")
+    if config.vae != "file" and start.read_inputs(config).inputs != checkpoints.load(args.run)["inputs"]:
+        raise UserError(f"the training images have changed since {args.run} was trained on them.")
+    real = common.real_targets(config, split)
 
     def copy(name: str) -> Tensor:
         image = replace(real, names=[name])

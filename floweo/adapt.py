@@ -22,7 +22,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from stochflow import checkpoints, cli, data, devices, formats, held_out, sample, scored, start, tasks, transforms
 from stochflow.checkpoints import Options
@@ -32,7 +31,7 @@ from stochflow.config import COUNT
 from stochflow.data import Images
 from stochflow.image_sets import read_folder
 from stochflow.listing import output_names
-from stochflow.outputs import ADAPT_PICTURE, RECORD, read_record
+from stochflow.outputs import ADAPT_PICTURE, RECORD, read_record, with_progress
 from stochflow.privacy import as_private_as
 from stochflow.rescaling import rescaled
 from stochflow.sampling_options import add_solver_flags, given_options
@@ -111,10 +110,8 @@ def unadapted(source: Images, target: Images) -> Images:
 def translated(test: Test, flow: sample.Flow, sampler: sample.Sampler) -> Iterable[Images]:
     """The translations of the test's sources, rounded as sample.py would save them."""
     source = assign_to_split({"source": test.source, "target": test.target}, None, sampler.seed)
-    with tqdm(desc="translating", total=len(source), unit="image", leave=False) as bar:
-        for batch in sample.translate(flow, sampler, source):
-            yield data.in_memory(transforms.rounded(batch.pixels(), batch.dtype), batch.names, batch.dtype)
-            bar.update(len(batch))
+    for batch in with_progress(sample.translate(flow, sampler, source), len(source)):
+        yield data.in_memory(transforms.rounded(batch.pixels(), batch.dtype), batch.names, batch.dtype)
 
 
 def read_outputs(folder: Path, test: Test) -> Images:

@@ -25,7 +25,7 @@ from stochflow.survey import (
     require_alike,
     require_tagged,
 )
-from stochflow.transforms import centre_square, resize, resized_shape, rounded
+from stochflow.transforms import centre_square, resize, rounded
 
 KEPT_BYTES = 2**26  # of each side's prepared images stay in memory, which spares a small dataset its disk
 
@@ -123,8 +123,7 @@ def new_size(own: tuple[int, int], size: int | None, square: bool = False) -> tu
     """An image's height and width with its shorter side, or if `square` both, brought to `size`."""
     if size is None:
         return own
-    height, width = (size, size) if square else resized_shape(own, size)
-    return height, width
+    return (size, size) if square else (round(own[0] * size / min(own)), round(own[1] * size / min(own)))
 
 
 def with_file_facts(recipe: Recipe, found: Found) -> Recipe:

@@ -28,6 +28,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from stochflow import privacy, transforms
+from stochflow.checkpoints import OPTIONS_FILE
 from stochflow.cli import UserError, command, note
 from stochflow.data import Domain, Images, Split
 from stochflow.formats import viewable, with_nan, write_image
@@ -99,8 +100,8 @@ def move(entries: list[str], old: Path, new: Path) -> None:
 
 @contextmanager
 def output_folder(out: Path, run: Path, record: dict[str, Any], sets: Iterable[Images]) -> Iterator[Path]:
-    """A `fresh` folder whose record leads back to the run, and which is as private as the files of those sets."""
-    record["run"] = os.path.relpath(run.resolve(), out.resolve())
+    """A `fresh` folder whose record describes the run, and which is as private as the files of those sets."""
+    record |= {"run": os.path.relpath(run.resolve(), out.resolve()), "options": read_record(run, OPTIONS_FILE)}
     with privacy.as_private_as({path for images in sets for path in images.paths()}, out), fresh(out, record) as folder:
         yield folder
     print(f"Images:  {out / 'generated'}")

@@ -5,7 +5,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-from stochflow.checkpoints import OPTIONS_FILE
 from stochflow.cli import note, printable
 from stochflow.outputs import RECORD, read_record
 
@@ -81,8 +80,8 @@ def differing_settings(outputs: list[Path]) -> dict[Path, dict[str, Any]]:
     found = {}
     for output in outputs:
         record = read_record(output, RECORD)
-        options = read_record(output / record["run"], OPTIONS_FILE) if "run" in record else {}
-        trained = {"steps": record["training_step"]} if "training_step" in record else {}  # it may have gone on since
+        options = record.pop("options", {})
+        trained = {"steps": record["training_step"]} if "training_step" in record else {}  # of an unfinished run
         found[output] = {"run": options | trained, "sampling": record}
 
     def differing(part: str, own: dict[str, Any]) -> dict[str, Any]:

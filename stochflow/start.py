@@ -50,6 +50,8 @@ def open_run(config: Config, method: str = "flow", signed: bool = False) -> Iter
         note("A run's autoencoder is used as it is, whatever --vae-steps says.")
     if config.vae == "linear" and config.typed & {"vae_steps", "vae_width"}:
         note("The linear autoencoder has no steps and no width. For one that is trained, add --vae train.")
+    if config.vae == "kl-f4-scratch" and not config.vae_steps:
+        note("With --vae-steps 0 this autoencoder stays random, and so will the images. Try --vae linear.")
     with ExitStack() as held:
         folder, checkpoint = processes.on_first(held.enter_context, open_run_folder(setup, method))
         signed = signed or bool(vae_choice and vae_choice.published)

@@ -58,16 +58,11 @@ def centre_square(image: Tensor) -> Tensor:
     return image[:, top : top + side, left : left + side]
 
 
-def resized_shape(shape: Sequence[int], size: int) -> tuple[int, ...]:
-    return tuple(round(side * size / min(shape)) for side in shape)
-
-
-def resize(image: Tensor, size: int | tuple[int, ...], least_valid: float = 0.5) -> Tensor:
-    """Bring the shorter side to `size`, or both to a given shape, averaging over valid pixels only.
+def resize(image: Tensor, shape: tuple[int, ...], least_valid: float = 0.5) -> Tensor:
+    """Bring an image to that height and width, averaging over valid pixels only.
 
     A new pixel is no-data if less than `least_valid` of what it covers has data.
     """
-    shape = resized_shape(image.shape[1:], size) if isinstance(size, int) else size
     if shape == image.shape[1:]:
         return image.contiguous().clone()  # a view would keep the whole uncropped image in memory
     if len(image) > 1 and image.numel() > STRIP:

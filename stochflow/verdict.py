@@ -42,7 +42,7 @@ def print_verdict(run: Run, split: Split, codec: Codec, trained: Latents) -> Non
     if not (split["source"].unseen() and target.unseen()):
         print("No verdict: the validation images of one side are all training images too.")
     elif min(len(split["source"]), len(target)) < FEWEST:
-        print(f"No verdict: {counts} are too few. It takes {FEWEST} a side, as in your own valA/ and valB/.")
+        print(f"No verdict: {counts} are too few. Add images, or put {FEWEST} each in valA/ and valB/.")
     else:
         three = x["generated"], x["rescaled"], x["target"]
         if target.paired:  # the best guess at a partner is smooth, so texture is a second question

@@ -17,6 +17,7 @@ from stochflow import (
 )
 from stochflow.latents import Latents, lookup
 from stochflow.pretrained import fine_tuning, lpips, weights
+from stochflow.pretrained.features import as_rgb
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "image-cases"
@@ -110,7 +111,7 @@ def quick_features(monkeypatch):
     """A 2 x 2 thumbnail in place of Inception, and no LPIPS. test_networks.py checks both; the slow tests run them."""
 
     def thumbnail(images):
-        return torch.nn.functional.adaptive_avg_pool2d(metrics.as_rgb(images.pixels()), 2).view(len(images), -1).cpu()
+        return torch.nn.functional.adaptive_avg_pool2d(as_rgb(images.pixels()), 2).view(len(images), -1).cpu()
 
     monkeypatch.setattr(metrics, "feature_extractor", lambda _: thumbnail)
     monkeypatch.setattr(metrics, "lpips_function", lambda: None)

@@ -35,8 +35,8 @@ MISTAKES = [
     ("2.4", "2 * diffusion(t) * (s - t)", "diffusion(t) * (s - t)"),
     ("2.4", "slope + kick, s)", "slope, s)"),
     ("3.1", "source_z if in_stage_one", "epsilon * source_z if in_stage_one"),
-    ("3.2", "draw_times(x0), unit * ", "draw_times(x0), "),
-    ("3.2", "interpolate(x0, x1, z", "interpolate(x0, x1 + 0.5 * unit * torch.randn_like(x1), z"),
+    ("3.2", "draw_times(x0), std * ", "draw_times(x0), "),
+    ("3.2", "interpolate(x0, x1, z", "interpolate(x0, x1 + 0.5 * std * torch.randn_like(x1), z"),
     ("3.3", "interpolate(x0, x1, z", "interpolate(x0, x1 + config.source_noise * torch.randn_like(x1), z"),
     ("3.3", "config.source_noise, in_stage_one)", "config.source_noise)"),
     ("3.4", "epsilon, flow.in_stage_one", "0, flow.in_stage_one"),
@@ -52,7 +52,7 @@ MISTAKES = [
 
 ALSO_RIGHT = [
     ("1.3", "t.reshape(-1, *[1] * (x0.ndim - 1))", "t.view(len(x0), *[1] * (x0.ndim - 1))"),
-    ("3.2", "unit = noise_unit(x0, method)", "unit = noise_unit(sources, method)"),
+    ("3.2", "std = noise_std(x0, method)", "std = noise_std(sources, method)"),
     ("3.3", "else 0 * z", "else torch.zeros_like(z)"),
     ("4.1", "torch.linalg.svdvals(a @ b.T).sum()", "torch.linalg.eigvals(a.T @ a @ b.T @ b).sqrt().real.sum()"),
 ]

@@ -13,9 +13,10 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import ROOT, TINY, contents, fit, save_png
+from stochflow.experiments import common
 
 from course import __main__ as course
-from stochflow import UserError, checkpoints, cli, devices, metrics, read_image, sample, train
+from stochflow import UserError, checkpoints, cli, devices, read_image, sample, train
 
 
 def call(*command, **options):
@@ -96,7 +97,7 @@ def test_a_short_run_beats_doing_nothing_on_real_galaxies(tmp_path):
     data = Path(os.environ["STOCHFLOW_TEST_DATA"]) / "sdss"
     run = train.main(["--data", str(data), "--size", "32", "--two-stage", "--steps", "500"])
     sample.main([str(run), "--out", "val", "--split", "val", "--steps", "10"])
-    scores = metrics.score({kind: tmp_path / "val" / kind for kind in ("generated", "target", "source")}, "torchvision")
+    scores = common.scores_of(tmp_path / "val", "torchvision")
     assert scores["fid"] < 0.8 * scores["fid_source"]
     assert scores["matched"] >= 0.9
 

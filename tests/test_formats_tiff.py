@@ -219,6 +219,13 @@ def test_gdal_scales_and_no_data_follow_the_bands_that_are_picked():
         assert (file.scales, file.nodata, file.tags().get("NODATA_VALUES")) == ((1, 1, 1), None, None)
 
 
+def test_a_geotiff_whose_metadata_gdal_cannot_reach_is_refused():
+    place = [(33550, "d", 3, (10, 10, 0)), (33922, "d", 6, (0, 0, 0, 1, 1, 0))]
+    tifffile.imwrite("a.tif", noise(16, 16, 3, dtype="uint8"), compression="png", extratags=place)
+    with pytest.raises(UserError, match="Save it with LZW"):
+        read_image("a.tif")
+
+
 def test_sidecars_are_read():
     image = noise(16, 16, 3, dtype="uint8")
     tifffile.imwrite("a.tif", image, compression="jpeg")

@@ -88,10 +88,27 @@ def test_several_folders_share_a_table_that_names_what_differs(run, folder, quic
     assert [row[:15].strip() for row in rows] == ["doing nothing", "rescaling alone", "b", "c"]
     assert f"{both['b']['kid']:.4f}" in rows[2] and "seed=1" in rows[3] and "steps=2" in rows[3]
     assert "batch" not in rows[3]
+    before = scores(capsys, "b", "c")["c"]["run"]
     shutil.rmtree(other)
-    assert scores(capsys, "b", "c")["c"]["run"] == {"steps": 2}
+    fit("--data", folder, "--seed", 2, "--out", other)  # another run in its place does not speak for its outputs
+    assert scores(capsys, "b", "c")["c"]["run"] == before and before["seed"] == 1
     with pytest.raises(UserError, match="no generated images in d"):
         metrics.main(["a", "d"])
+
+
+def test_the_floor_is_refused_once_the_training_images_have_changed(folder, quick_features, capsys):
+    run = fit("--data", folder, "--steps", 1)
+    capsys.readouterr()
+    references.main([str(run)])
+    found = json.loads(capsys.readouterr().out)
+    assert found["autoencoder"] == pytest.approx(found["floor"])  # the default one is lossless
+    shutil.rmtree(folder / "trainB")
+    shutil.copytree(folder / "trainA", folder / "trainB")
+    with pytest.raises(UserError, match="have changed"):
+        references.main([str(run)])
+    shutil.rmtree(folder)
+    with pytest.raises(UserError, match="no longer at"):
+        references.main([str(run)])
 
 
 def mean_radius(folder):

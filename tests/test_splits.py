@@ -96,6 +96,11 @@ def test_recompressed_copies_are_found_and_look_alikes_are_not(draw, tmp_path):
     for i, name in enumerate(trained):
         Image.open(root / "trainA" / name).save(root / f"testA/copy{i}.jpg", quality=85)
     assert load(root)["test"]["source"].duplicates == tuple(f"copy{i}.jpg" for i in range(5))
+    (root / "valA").mkdir()  # one search serves both splits, whose names may be the same
+    (root / "testA/copy0.jpg").rename(root / "valA/1.jpg")
+    (root / "testA/0.png").rename(root / "valA/copy1.png")
+    dataset = load(root)
+    assert dataset["val"]["source"].duplicates == ("1.jpg",) and len(dataset["test"]["source"].duplicates) == 4
 
 
 def test_large_subfolders_are_trained_on_and_every_class_is_held_out(tmp_path):

@@ -56,7 +56,8 @@ def dataset(path: Path, mode: str = "r", with_sidecars: bool = False) -> Iterato
                     raise ValueError("it links to another file for its overviews; save a copy without them")
                 yield file
         except rasterio.errors.RasterioIOError as error:
-            raise ValueError(str(error.__cause__ or error)) from error
+            cause = str(error.__cause__ or error)
+            raise ValueError(cause + " Save it with LZW or DEFLATE compression." * ("codec" in cause)) from error
 
 
 def describe(path: Path) -> Raster:

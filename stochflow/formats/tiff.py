@@ -57,14 +57,7 @@ def name_axes(series: Any, pages: str | None) -> str:
 
 def find_raster(path: Path, page: Any) -> gdal.Raster | None:
     """What GDAL knows of a TIFF, if the file has any of its tags or sidecars."""
-    if not any(tag in page.tags for tag in GDAL_TAGS) and not sidecars(path):
-        return None
-    try:
-        return gdal.describe(path)
-    except ValueError as error:
-        if "missing codec" in str(error):  # tifffile knows more of them
-            return None
-        raise
+    return gdal.describe(path) if any(tag in page.tags for tag in GDAL_TAGS) or sidecars(path) else None
 
 
 def open_tiff(path: Path, pages: str | None) -> Opened:
