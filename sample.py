@@ -217,6 +217,7 @@ def trajectory(flow: Flow, sampler: Sampler, x0: Tensor, label: Tensor, noise: N
 @torch.no_grad()
 def solve(flow: Flow, sampler: Sampler, x: Tensor, label: Tensor, grid: Tensor, noise: Noise) -> Iterator[Tensor]:
     """Hand the network's ODE or SDE to the sampler's solver, starting from x, and yield the state after each step."""
+    c = flow.sigma_scale  # c times sigma gives c^2 times the score's term, and c times the noise
 
     def fields(x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         with devices.mixed_precision():  # of the network alone: the state stays float32
@@ -226,7 +227,7 @@ def solve(flow: Flow, sampler: Sampler, x: Tensor, label: Tensor, grid: Tensor, 
         v, eta = fields(x, t)
         return sde_drift(v, c**2 * eta, flow.gamma(t)[0], t)
 
-    c, grid = flow.sigma_scale, grid.to(x.device)  # c sigma has c^2 times the score's term, and c times the noise
+    grid = grid.to(x.device)
     if sampler.solver in ODE_SOLVERS:
         yield from ODE_SOLVERS[sampler.solver](lambda x, t: fields(x, t)[0], x, grid)
     else:
@@ -302,7 +303,11 @@ def make_flow(model: nn.Module, codec: Codec, checkpoint: Checkpoint, in_stage_o
 
 def choose_sampler(trained: Mapping[str, Any], given: Mapping[str, Any]) -> Sampler:
     """The options that were `given`, and for the rest the solver, steps and noise that the run was `trained` for."""
-    return Sampler(**resolve_options(trained, given, ODE_SOLVERS, SDE_SOLVERS))
+    return Sampler(**resolve_options(trained, given, solver_names(), SDE_SOLVERS))
+
+
+def solver_names() -> list[str]:
+    return [*ODE_SOLVERS, *SDE_SOLVERS]
 
 
 def film(path: Path, flow: Flow, sampler: Sampler, sources: Images) -> None:
@@ -315,7 +320,7 @@ def film(path: Path, flow: Flow, sampler: Sampler, sources: Images) -> None:
 
 
 def main(argv: Sequence[str]) -> None:
-    args = make_parser(__doc__, [*ODE_SOLVERS, *SDE_SOLVERS]).parse_args(argv)
+    args = make_parser(__doc__, solver_names()).parse_args(argv)
     outputs.check(args.out, args.input)
     flow = load(args.run)
     sampler = choose_sampler(flow.options, given_options(args))

@@ -28,7 +28,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from stochflow import cli, data, devices, latents, metrics, sample, scored, storage, tasks, train, transforms, unet
-from stochflow.config import Config
+from stochflow.config import INCEPTION, Config
 from stochflow.formats import write_image
 from stochflow.latents import Latents
 from stochflow.pretrained import weights
@@ -179,7 +179,7 @@ def time_everything(inception: str) -> str:
 
 def main(argv: Sequence[str]) -> None:
     parser = cli.Parser(__doc__)
-    parser.add_argument("--inception", choices=["standard", "torchvision"], default="standard")
+    parser.add_argument("--inception", **INCEPTION)
     inception, device = parser.parse_args(argv).inception, devices.pick()
     name = torch.cuda.get_device_name() if device.type == "cuda" else f"{device}, {torch.get_num_threads()} threads"
     with redirect_stdout(sys.stderr):

@@ -9,16 +9,18 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 import stochflow
 from stochflow import checkpoints, held_out, metrics, provenance, sample, scored, tasks, train
 from stochflow.cli import UserError
-from stochflow.config import Config
+from stochflow.config import INCEPTION, Config
 from stochflow.data import Images, Split
 from stochflow.outputs import RECORD, read_record
 
@@ -34,7 +36,7 @@ COLUMNS = {
 
 def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", choices=["test", "val"], default="test", help="compare settings on val")
-    parser.add_argument("--inception", choices=["standard", "torchvision"], default="standard")
+    parser.add_argument("--inception", **INCEPTION)
 
 
 def parser(description: str | None, without: Iterable[str]) -> argparse.ArgumentParser:
@@ -78,13 +80,12 @@ def real_targets(config: Config, split: Split) -> Images:
     return tasks.load(replace(config, max_train=None))["train"]["target"].spread(len(split["source"]))
 
 
-def distances(images: Images, targets: Images, inception: str) -> dict[str, Any]:
+def distances(images: Images, targets: Images, extract: Callable[[Images], Tensor]) -> dict[str, Any]:
     """FID and KID between a set that is in no folder and the targets."""
     if min(len(images), len(targets)) < 2:
         raise UserError("an FID needs at least two held-out images a side. Add more images.")
     sets = {"generated": scored.signed(images, targets), "target": scored.signed(targets, targets)}
-    features = metrics.feature_extractor(inception)
-    return metrics.distances({kind: features(x) for kind, x in scored.with_shared_gaps(sets).items()})
+    return metrics.distances({kind: extract(x) for kind, x in scored.with_shared_gaps(sets).items()})
 
 
 def markdown(title: str, rows: Rows, columns: Iterable[str] = COLUMNS) -> str:

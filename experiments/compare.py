@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from stochflow.floweo import adapt
 
-from stochflow import checkpoints, cli, held_out, image_sets, plots, privacy, storage, tasks
+from stochflow import checkpoints, cli, held_out, image_sets, metrics, plots, privacy, storage, tasks
 from stochflow.cli import UserError
 from stochflow.config import Config, number
 from stochflow.outputs import RECORD, read_record
@@ -141,7 +141,8 @@ def main(argv: Sequence[str]) -> None:
     with redirect_stdout(sys.stderr):
         budget.train_autoencoder(flags)
         held = held_out.without_duplicates(dataset[settings["split"]])
-        floor = common.distances(common.real_targets(config, held), held["target"], settings["inception"])
+        extract = metrics.feature_extractor(settings["inception"])
+        floor = common.distances(common.real_targets(config, held), held["target"], extract)
         for name in chosen or available:
             if name not in results["rows"]:
                 run_method(name, flags, out, results)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from stochflow import checkpoints, cli, held_out, latents, sample, start, tasks
+from stochflow import checkpoints, cli, held_out, latents, metrics, sample, start, tasks
 from stochflow.cli import UserError
 from stochflow.transforms import rounded
 
@@ -39,7 +39,8 @@ def main(argv: Sequence[str]) -> None:
         return rounded(latents.decode_batch(flow.codec, latent, image, real.dtype).read(name), real.dtype)
 
     sets = {"floor": real, "autoencoder": replace(real, read=copy)}
-    scores = {name: common.distances(images, split["target"], args.inception)["fid"] for name, images in sets.items()}
+    extract = metrics.feature_extractor(args.inception)
+    scores = {name: common.distances(images, split["target"], extract)["fid"] for name, images in sets.items()}
     print(json.dumps(scores | {"n": len(real), "n_target": len(split["target"]), "inception": args.inception}))
 
 

@@ -134,7 +134,8 @@ def compare(test: Test, adapted: Iterable[Images], picture: Path) -> dict[str, A
     scores["rescaled"] = test.score(rescaled(test.source, test.target).batches(size))
     scores["adapted"] = test.score(chain(first, adapted))
     scores["upper_bound"] = test.score(test.target.batches(size))
-    shown = {"source": raw, "translated": data.concatenate(first), "target": test.target}
+    translations = data.concatenate(batch.first(report.COLUMNS) for batch in first)
+    shown = {"source": raw, "translated": translations, "target": test.target}
     with as_private_as(test.source.paths().union(*test.target.files.values()), picture):
         first_few = {kind: images.first(report.COLUMNS) for kind, images in shown.items()}
         report.draw(picture, first_few, test.target, test.predict, test.legend)
@@ -159,7 +160,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--ignore", type=answers.mask_value, action="append", default=[], help="a mask's value or #rrggbb"
     )
-    add_solver_flags(parser, [*sample.ODE_SOLVERS, *sample.SDE_SOLVERS])
+    add_solver_flags(parser, sample.solver_names())
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parser.parse_args(argv)
 

@@ -73,7 +73,8 @@ def option(default: Any, help: str, **flag: Any) -> Any:
 TWO_STAGE = 0.5  # what --two-stage means without a number
 COUNT, AMOUNT, FRACTION, SIDE = number(int, 1), number(float, 0), number(float, 0, 1), number(int, 4, 2049)
 
-# Two flags that sample.py has too.
+# Flags that several commands have.
+INCEPTION: dict[str, Any] = {"help": "default: standard", "choices": ["standard", "torchvision"], "default": "standard"}
 PAGES: dict[str, Any] = {"help": "what the pages of an untagged TIFF are", "choices": ["bands", "slices"]}
 CHANNEL_FILES: dict[str, Any] = {
     "help": "the endings of the names of one image's channel files, in order; or `none`",
@@ -93,7 +94,9 @@ class Config:
     root: str | None = option(None, "where a published dataset was unpacked", metavar="DIR")
     out: str | None = option(None, "the run folder (default: under runs/, named after the options)", metavar="RUN")
     classes: bool = option(False, "the subfolders of trainB/ are classes to condition on", action="store_true")
-    paired: bool = option(False, "files with one stem show one scene, as under --coupling paired", action="store_true")
+    paired: bool = option(
+        False, "files with one stem show one scene; implied by --coupling paired", action="store_true"
+    )
     size: int | None = option(None, "resize each image's shorter side to this", type=SIDE, metavar="PX")
     patch: int | None = option(
         None, "train on random squares of this side (default: 64, for images over 128 px)", type=SIDE, metavar="PX"
@@ -126,7 +129,11 @@ class Config:
     source_noise: float = option(0.02, "injection 2: noise on the source; 1 in the paper", type=AMOUNT)
     gamma: str = option("sin2", "injection 3: shape of the interpolant noise")
     gamma_scale: float = option(0.1, "injection 3: its scale a; 1 in the paper", type=AMOUNT)
-    times: str = option("uniform", "how t is drawn (default: uniform; early for pairs)", choices=["uniform", "early"])
+    times: str = option(
+        "uniform",
+        "how t is drawn (default: uniform, or early for pairs outside FlowEO's presets)",
+        choices=["uniform", "early"],
+    )
     coupling: str = option("ot", "which source meets which target", choices=["independent", "grouped", "paired", "ot"])
 
     vae: str = option("linear", "linear, train, compact, none (pixels), kl-f4, kl-f4-scratch, taesd3 or a file")

@@ -23,8 +23,14 @@ def from_format_1(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
     Two things cannot be told from the checkpoint alone: `recover_domains` and `recover_carved` find them when needed.
     """
-    later: dict[str, Any] = {"nodata": "none", "invert": False, "pages": "bands", "channel_files": ()}
-    later |= {"split_by": "image", "carved": None}
+    later = {
+        "nodata": "none",
+        "invert": False,
+        "split_by": "image",
+        "carved": None,
+        "pages": "bands",
+        "channel_files": (),
+    }
     code: list[dict[str, Any]] = [{"version": "0.1.0", "commit": None, "files": {}}]
     return checkpoint | {"options": checkpoint["options"] | later, "domains": {}, "code": code}
 

@@ -59,17 +59,16 @@ def given_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def resolve_options(
-    trained: Mapping[str, Any], given: Mapping[str, Any], ode_solvers: Collection[str], sde_solvers: Collection[str]
+    trained: Mapping[str, Any], given: Mapping[str, Any], solvers: Sequence[str], sde_solvers: Collection[str]
 ) -> dict[str, Any]:
     """The fields of a Sampler: the `given` options, from flags or keywords, over the defaults of a run's training."""
-    solvers = [*ode_solvers, *sde_solvers]
     options = {name: checked(name, value, solvers) for name, value in given.items() if value is not None}
-    refuse_unsuited(trained, options, stochastic=options.get("solver", trained["solver"]) in sde_solvers)
     if options.pop("fast", False):
         if options.keys() & {"solver", "steps"}:
             raise UserError("--fast chooses the solver and its steps. Leave out --solver and --steps, or --fast.")
         for_pairs = "euler", min(4, trained["solver_steps"])
         options["solver"], options["steps"] = for_pairs if trained["coupling"] == "paired" else ("midpoint", 2)
+    refuse_unsuited(trained, options, stochastic=options.get("solver", trained["solver"]) in sde_solvers)
     if options.get("solver", trained["solver"]) != trained["solver"]:  # the run's few steps suit only its own solver
         options.setdefault("steps", 50)
     own = {"solver": trained["solver"], "steps": trained["solver_steps"], "kappa": trained["kappa"], "reverse": False}

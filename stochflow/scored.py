@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stochflow import devices, formats, image_sets, transforms
 from stochflow.cli import Parser, UserError, note
-from stochflow.config import PAGES, nodata_codes, nodata_value
+from stochflow.config import INCEPTION, PAGES, nodata_codes, nodata_value
 from stochflow.data import Images
 from stochflow.listing import output_names
 from stochflow.nodata import where_missing
@@ -159,7 +159,7 @@ def make_parser(description: str | None) -> Parser:
     flags.add_argument("--target", type=Path, help="a folder of real target images")
     flags.add_argument("--source", type=Path, help="the inputs, under the same names as the outputs")
     flags.add_argument("--truth", type=Path, help="the right answers, under those names too")
-    flags.add_argument("--inception", choices=["standard", "torchvision"], default="standard", help="default: standard")
+    flags.add_argument("--inception", **INCEPTION)
     flags.add_argument("--nodata", type=nodata_value, metavar="VALUE", help="a value that marks no-data, or `none`")
     flags.add_argument("--pages", **PAGES)
     flags.add_argument("--json", action="store_true", help="print one JSON object")
@@ -185,6 +185,7 @@ def read_given(args: argparse.Namespace) -> dict[Path | None, Sets]:
     if args.generated and len(args.dirs) > 1:
         raise UserError("--generated would replace the outputs of every DIR. Give one DIR, or leave it out.")
     found = {out: read_sets(folders_of(out, given), args.nodata, args.pages) for out in args.dirs or [None]}
-    for out, sets in found.items() if not (args.generated or args.target) else ():
-        sets |= {kind: replace(sets[kind], labels=labels) for kind, labels in read_record(out, CLASSES).items()}
+    if not (args.generated or args.target):  # a DIR's classes speak only for its own images
+        for out, sets in found.items():
+            sets |= {kind: replace(sets[kind], labels=labels) for kind, labels in read_record(out, CLASSES).items()}
     return found

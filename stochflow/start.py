@@ -114,7 +114,9 @@ def resolve_config(config: Config, train: Split) -> Config:
         if None in wanted:
             raise UserError(f"--data {config.data} has no groups. Choose another --coupling.")
         if lonely := wanted - sources:
-            raise UserError(f"the group {min(map(str, lonely))} has targets but no training source. Add some.")
+            raise UserError(
+                f"the group {min(map(str, lonely))} has targets but no training source. Add some, or merge it."
+            )
     if config.data not in tasks.TASKS:
         if config.invert is None and config.coupling != "paired":  # true pairs teach the inversion themselves
             refuse_opposite(train)

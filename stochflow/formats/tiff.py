@@ -11,10 +11,20 @@ from typing import Any
 import numpy as np
 
 from stochflow.cli import need
-from stochflow.formats import gdal, headers, microscopy
+from stochflow.formats import gdal, microscopy
 from stochflow.formats.alpha import AlphaTag, measured_bands
 from stochflow.formats.arrays import calibrated, from_strips, pick_bands, upright, with_mask, without_value
-from stochflow.formats.headers import Opened, check_size, guess_axes, header_of, page_axis, slice_key, to_hwc
+from stochflow.formats.headers import (
+    BAND_AXES,
+    Opened,
+    band_position,
+    check_size,
+    guess_axes,
+    header_of,
+    page_axis,
+    slice_key,
+    to_hwc,
+)
 from stochflow.formats.names import sidecars
 from stochflow.formats.pictures import ORIENTATION
 
@@ -46,12 +56,12 @@ def name_axes(series: Any, pages: str | None) -> str:
         return axes
     sides = [n for n in shape if n > 1]
     if set(axes) <= set("QYX"):  # an array that was saved as it was, so its last axis may be the bands
-        if len(sides) < 3 or (len(sides) == 3 and pages != "slices" and headers.band_position(*sides) == "YXC"):
+        if len(sides) < 3 or (len(sides) == 3 and pages != "slices" and band_position(*sides) == "YXC"):
             return guess_axes(shape, None)
         if len(sides) > 3 and page_axis(sides[0], pages, ambiguous=True) == "Z":
             return guess_axes(shape, None)
     others = {letter for letter, n in zip(axes, shape, strict=True) if n > 1} - set("IQYX")
-    letter = page_axis(math.prod(shape[i] for i in unnamed), pages, ambiguous=bool(others & set(headers.BAND_AXES)))
+    letter = page_axis(math.prod(shape[i] for i in unnamed), pages, ambiguous=bool(others & set(BAND_AXES)))
     return "".join(letter if i in unnamed else old for i, old in enumerate(axes))
 
 

@@ -160,7 +160,11 @@ def few_and_large(train: splits.Sides, rule: split_rules.Rule, config: Config) -
 
 def assign_bands(bands: tuple[int, ...] | None, train: splits.Sides) -> dict[str, tuple[int, ...]]:
     """A side that lacks the bands stays whole, so that 3,2,1 serves gray radar against 13-band optical."""
-    channels = {side: e.header.bands for side, own in train.items() for e in reversed(own) if e.header}  # the first's
+    channels = {
+        side: header.bands
+        for side, own in train.items()
+        if (header := next(filter(None, (e.header for e in own)), None))
+    }
     if bands is None or not channels:
         return {}
     picked = {side: bands for side, n in channels.items() if max(bands) < n}

@@ -113,9 +113,15 @@ def finish(
         chosen = {entry.name for entry in train["target"]}
         train["source"] = [entry for entry in listing["train"]["source"] if entry.name in chosen]
     listing = {"train": train, "val": listing["val"], "test": listing["test"]}
-    sides, recipes = [("source", source, config.source_bands), ("target", target, config.target_bands)], {}
-    for side, recipe, bands in sides:
-        recipe = replace(recipe, bands=bands or recipe.bands, nodata=nodata_codes(config.nodata, side))
-        recipes[side] = replace(recipe, own_resolution=not config.size, negative=bool(config.invert))
+    recipes = {
+        side: replace(
+            recipe,
+            bands=bands or recipe.bands,
+            nodata=nodata_codes(config.nodata, side),
+            own_resolution=not config.size,
+            negative=bool(config.invert),
+        )
+        for side, recipe, bands in [("source", source, config.source_bands), ("target", target, config.target_bands)]
+    }
     size = config.size or size
     return image_sets.build_dataset(listing, size, recipes, paired, square=bool(size) and not config.patch)
