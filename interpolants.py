@@ -13,7 +13,8 @@ stochastic injections:
 2. source noise: jitter x0;
 3. interpolant noise: gamma_t z, which vanishes at both ends.
 
-This file goes in that order: the paths, the injections, which source meets which target, and the losses.
+This file goes in that order: the paths, the injections, which source meets which target, and the losses. Its last part
+is ours, and finds in closed form what needs no network: a change of sharpness, or no change at all.
 Equation numbers are those of "Three Forms of Stochastic Injection" (arXiv 2510.06634). FlowEO (arXiv 2512.05140) is
 the same flow between true pairs.
 """
@@ -22,7 +23,10 @@ from collections.abc import Callable
 from math import pi
 
 import torch
+import torch.nn.functional as F
+from scipy.fft import dctn
 from scipy.optimize import linear_sum_assignment
+from scipy.special import erfc
 from torch import Tensor
 
 Schedule = Callable[[Tensor], tuple[Tensor, Tensor]]  # t -> (a coefficient, its derivative)
@@ -31,6 +35,10 @@ Model = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # (x_t, t, la
 T_MARGIN = 1e-3  # training times stay this far from the ends, where the slope of `sqrt` is infinite
 NO_LABEL = 0  # classes are numbered from 1
 LABEL_DROPOUT = 0.2  # appendix D.3
+SIGNIFICANCE = 0.002  # how often two samples of one distribution may be taken to differ
+FILTER_RADIUS = 5  # pixels. A short kernel lets a large image be filtered tile by tile.
+LARGEST_GAIN = 2.0  # of that filter: more would mostly amplify noise and JPEG blocks
+FEWEST_SPECTRA = 8  # images a side, for a filter to be fitted
 
 
 def alpha(t: Tensor) -> tuple[Tensor, Tensor]:
@@ -159,3 +167,60 @@ def losses(
     """
     v, eta = model(x_t, t, label)
     return torch.stack([(weight * (v - velocity) ** 2).mean(), (weight * (eta - z) ** 2).mean()])  # Equations 9 and 11
+
+
+# Beyond the papers: what needs no network. Two sets of a few hundred images differ in countless ways by chance, and a
+# flow learns them all. What a formula can do instead rests on a few numbers, and each can be tested against chance.
+
+
+def differ(a: Tensor, b: Tensor) -> bool:
+    """Whether the mean of any statistic differs by more than chance between two sets of images, (N, ...) and (M, ...).
+
+    This is a z-test for each statistic, with Bonferroni's correction for their number. NaN is left out.
+    """
+
+    def squared_error(x: Tensor) -> Tensor:  # of the mean
+        return (x - x.nanmean(dim=0)).square().nanmean(dim=0) / (x.isfinite().sum(dim=0) - 1)
+
+    z = (a.nanmean(dim=0) - b.nanmean(dim=0)).abs() / (squared_error(a) + squared_error(b)).sqrt()
+    return bool(erfc(float(z.nan_to_num().max()) / 2**0.5) < SIGNIFICANCE / z.numel())
+
+
+def separation(x0: Tensor, x1: Tensor) -> float:
+    """The share of the mean squared distance from sources to targets that is due to their means: from 0 to nearly 1."""
+    between = (x0.mean(dim=0) - x1.mean(dim=0)).square().sum()
+    within = x0.var(dim=0, correction=0).sum() + x1.var(dim=0, correction=0).sum()
+    return float((between / (between + within)).nan_to_num())
+
+
+def log_spectra(x: Tensor, radius: int) -> Tensor:
+    """(N, C, radius + 1, radius + 1): each image's log amplitude in a grid of frequency bands, less that in the lowest.
+
+    A filter adds its log gain to that of every image alike, and in logarithms a few bright images cannot outvote the
+    rest. A channel that is blank, or has no-data, gives NaN.
+    """
+    x = x - x.mean(dim=(2, 3), keepdim=True)
+    amplitude = torch.from_numpy(dctn(x.numpy(), axes=(2, 3))).abs()  # the cosine transform
+    amplitude[:, :, 0, 0] = (amplitude[:, :, 0, 1] * amplitude[:, :, 1, 0]).sqrt()  # the mean says nothing of sharpness
+    amplitude = amplitude / amplitude.mean(dim=(2, 3), keepdim=True) + 1e-4  # keeps the logarithm finite
+    cycles_per_pixel = torch.arange(x.shape[-1]) / (2 * x.shape[-1])
+    bands = F.one_hot((cycles_per_pixel * (2 * radius + 1)).round().long()).to(x.dtype)  # (frequencies, radius + 1)
+    bands = bands / bands.sum(dim=0)
+    spectra = bands.T @ amplitude.log() @ bands
+    return spectra - spectra[:, :, :1, :1]
+
+
+def fit_filter(x0: Tensor, x1: Tensor) -> Tensor | None:
+    """A kernel for each channel, (C, K, K), that makes the sources x0 as sharp as the targets x1. None if they are.
+
+    Between two stationary Gaussian fields, optimal transport is a filter, whose gain at each frequency is the ratio of
+    their amplitudes there. The gain at frequency 0 is held at 1, so that every object keeps its light.
+    """
+    radius = min(FILTER_RADIUS, x0.shape[-1] // 4)
+    source, target = log_spectra(x0, radius), log_spectra(x1, radius)
+    fewest = min(int(spectra.isfinite().sum(dim=0).max()) for spectra in (source, target))
+    if fewest < FEWEST_SPECTRA or not differ(source, target):
+        return None
+    gain = (target.nanmean(dim=0) - source.nanmean(dim=0)).nan_to_num().exp().clamp(max=LARGEST_GAIN)
+    mirrored = torch.fft.ifftshift(torch.arange(-radius, radius + 1).abs())  # negative frequencies have the same gains
+    return torch.fft.fftshift(torch.fft.ifft2(gain[:, mirrored][:, :, mirrored]).real, dim=(1, 2))

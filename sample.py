@@ -255,7 +255,7 @@ def translate(flow: Flow, sampler: Sampler, sources: Images) -> Iterator[Images]
     for batch in sources.batches(devices.batch_size(sources.shape)):
         x0, label, noise = encode_batch(flow.codec, batch, flow.classes, sampler.seed, start)
         x1 = last(trajectory(flow, sampler, x0, label, noise))
-        yield latents.decode_batch(flow.codec, x1, batch, flow.domains[end].dtype, end)
+        yield latents.decode_batch(flow.codec, x1, batch, flow.domains[end].dtype, end, start)
 
 
 def encode_batch(

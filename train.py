@@ -4,6 +4,10 @@ Each step draws a batch from both sides, pairs them, perturbs the sources, picks
 each pair, and regresses the network on that path's velocity and noise. By default the pairing is minibatch optimal
 transport (OT), both noises are weak, and --two-stage spends the first half of the steps on noise as the source.
 
+On a few hundred images, that alone learns every chance difference between the two sets, and changes new images for no
+reason. So unpaired runs have three safeguards of ours, which --plain leaves out: `match_domains` does in closed form
+what needs no network, `viewed_share` multiplies the images, and `make_optimiser` forgets what few images show.
+
     python train.py --data galaxies --two-stage
     python train.py --data FOLDER --two-stage
     torchrun --nproc-per-node 4 train.py --data seasonet --root DIR
@@ -13,10 +17,12 @@ The same command again resumes; a larger --steps goes on from the end.
 
 import copy
 import math
-from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain, count, islice
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -31,13 +37,18 @@ from stochflow.class_labels import assign_to_split
 from stochflow.config import Config, make_parser
 from stochflow.initial_weights import copy_into
 from stochflow.latents import Codec, Latents
+from stochflow.normalisation import LINEAR_RANGE, Scale, normalise
 from stochflow.start import open_run
 from stochflow.storage import seed_from
-from stochflow.verdict import image_count, print_verdict
-from stochflow.views import View, draw_view
+from stochflow.transforms import repeat_channels
+from stochflow.verdict import image_count, print_verdict, unexplained
+from stochflow.views import LABEL_LENGTH, View, draw_view, view_label
 
 OT_POOL = 256  # images a side that are coupled in one go: among more candidates, OT finds closer partners
 POOL_VALUES = 2**25  # or fewer, if they are large
+PLENTY = 1800  # images a side, from which overfitting needs little care
+MOST_DECAY = 8.0  # of the weights, with the fewest images
+MEASURED = 1024  # images a side, at most, on which the two domains are compared
 EMA_DECAY = 0.999
 REPORT_EVERY = 500  # steps between held-out losses and pictures, unless saves are rarer
 CHOICES: dict[str, Collection[str]] = {  # options that name an entry of a table, to which a fork can add
@@ -47,8 +58,10 @@ CHOICES: dict[str, Collection[str]] = {  # options that name an entry of a table
     "network": unet.NETWORKS,
 }
 
-# Sources x0 and targets x1, each (B, C, H, W); the targets' labels (B,); and 1 where both have data, (B, 1, H, W).
-Batch = tuple[Tensor, Tensor, Tensor, Tensor]
+# Sources x0 and targets x1, each (B, C, H, W); the targets' labels (B,); 1 where both have data, (B, 1, H, W); and the
+# label of their view, (B, LABEL_LENGTH).
+Batch = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+Network = Callable[..., tuple[Tensor, Tensor]]  # (x_t, t, label), and with labelled views the view, to (v, eta)
 Sides = tuple[Latents, Latents]  # all of a split's sources and targets, whole or as patches; `take` fetches some
 Pool = tuple[Tensor, Tensor, View]  # the indices of some sources and as many targets, and one flip and shift for both
 
@@ -57,12 +70,16 @@ def train(config: Config) -> Path:
     """From image files to a finished run, whose folder is returned. The rest of this file follows in this order."""
     with processes.joined(), open_run(config) as run:  # reads the images, and the checkpoint if there is one
         checkpoints.require_known(run.checkpoint["options"], CHOICES)
-        codec = prepare_codec(run)
-        training = latents.encode_split(codec, run.dataset["train"], run.checkpoint["classes"], run.config.flips)
-        validation = latents.encode_split(codec, run.validation, run.checkpoint["classes"])
-        ema = training_loop(run, codec, training, validation, len(run.checkpoint["classes"]))
+        config, classes, codec = run.config, run.checkpoint["classes"], prepare_codec(run)
+        flips = config.flips or config.labelled_views
+        shifts = config.labelled_views and isinstance(codec.vae, vae.LinearAutoencoder)  # others are too slow for that
+        training = latents.encode_split(codec, run.dataset["train"], classes, flips, shifts)
+        validation = latents.encode_split(codec, run.validation, classes)
+        ema = training_loop(run, codec, training, validation, len(classes))
         if processes.is_first():
-            print_verdict(run, translate_validation(run, codec, ema, image_count(run)), codec, training[1])
+            translated = translate_validation(run, codec, ema, image_count(run))
+            shares = unexplained(ema, training, validation, config, held_out_losses)
+            print_verdict(run, translated, codec, training[1], shares)
             monitor.print_next_steps(run.folder)
     return run.folder
 
@@ -78,15 +95,43 @@ def prepare_codec(run: runs.Run) -> Codec:
 def fit_codec(run: runs.Run) -> checkpoints.CodecState:
     """Measure each side's pixels, fit or train the autoencoder on both sides, and measure its latents."""
     split = run.dataset["train"]
-    scales = {side: run.fit_scale(side) for side in split}
-    autoencoder = None  # under --vae none, the flow runs on pixels
-    if run.vae_choice:
-        saved = vae.load_or_train(run.vae_choice, TrainingImages(split, scales, run.channels), run.config)
+    codec = Codec({side: run.fit_scale(side) for side in split}, run.channels)
+    if run.vae_choice:  # under --vae none, the flow runs on pixels
+        saved = vae.load_or_train(run.vae_choice, TrainingImages(split, codec.scales, run.channels), run.config)
         runs.save_autoencoder(run.folder, saved)
-        autoencoder = vae.build(saved)
+        codec = replace(codec, vae=vae.build(saved))
+    if run.config.safeguards:
+        codec = match_domains(run, codec)
     # Each latent channel is divided by std ** whitening. 0.5 keeps faint detail from counting as much as the picture.
     whitening = 1.0 if run.vae_choice and run.vae_choice.published else 0.5
-    return latents.fit_codec(scales, run.channels, autoencoder, split, whitening, run.initial).state()
+    return latents.whitened(codec, split, whitening, run.initial).state()
+
+
+def match_domains(run: runs.Run, codec: Codec) -> Codec:
+    """The codec, made to change sharpness, contrast, brightness and extreme values only if the domains differ in them.
+
+    Normalising each domain by its own statistics is already a translation, and passes on their sampling errors.
+    Each is still centred on its own mean, or the flow would learn the chance difference between the two.
+    """
+    x0, x1 = (latents.affordable(run.dataset["train"][side], MEASURED).pixels() for side in ("source", "target"))
+    codec = replace(codec, kernel=interpolants.fit_filter(x0, repeat_channels(x1, x0.shape[1])))
+    source, target = codec.scales["source"], codec.scales["target"]
+    if codec.kernel is not None:
+        x0 = latents.filtered(codec, x0, "source").cpu()
+        source = run.fit_scale("source", x0)
+
+    def alike(statistic: Callable[[Tensor], Tensor], scale: Scale) -> bool:
+        """Whether a statistic of the pixels has the same mean in both domains, if the sources have that scale."""
+        a, b = (statistic(normalise(x, own)).where(~x.isnan(), torch.nan) for x, own in [(x0, scale), (x1, target)])
+        return not interpolants.differ(a.nanmean(dim=(2, 3)), b.nanmean(dim=(2, 3)))
+
+    if x0.shape[1] == x1.shape[1]:
+        same_units = (source.std / target.std).log().abs().max() < 0.3  # a test on few images could miss even this
+        if same_units and alike(torch.abs, replace(source, std=target.std)):  # in contrast
+            source = replace(source, std=target.std)
+            codec = replace(codec, keeps_brightness=alike(torch.clone, target))
+        codec = replace(codec, keeps_tails=alike(lambda x: F.relu(x.abs() - LINEAR_RANGE), source))
+    return replace(codec, scales={"source": source, "target": target})
 
 
 def training_loop(run: runs.Run, codec: Codec, training: Sides, validation: Sides, classes: int) -> nn.Module:
@@ -96,12 +141,14 @@ def training_loop(run: runs.Run, codec: Codec, training: Sides, validation: Side
         channels, size, _ = training[0].shape  # of one latent
         shape = run.initial["unet"] if run.initial else unet.architecture(channels, size, config.width)
         checkpoint["unet"] = shape | {"classes": classes}
+        if config.network == "unet":
+            checkpoint["unet"]["views"] = LABEL_LENGTH if config.labelled_views else 0
     torch.manual_seed(seed_from(config.seed, "weights"))
     model = devices.place(unet.NETWORKS[config.network](**checkpoint["unet"]))
     if run.initial:  # --init names a run to start from
         copy_into(model, run.initial, checkpoint["classes"])
     ema = copy.deepcopy(model)
-    optimiser = make_optimiser(model, config)
+    optimiser = make_optimiser(model, config, min(map(len, training)))
     network = devices.compiled(processes.distributed(model), config.steps)  # `model`, wrapped for GPUs if need be
     monitor.announce_network(model)
 
@@ -128,9 +175,20 @@ def training_loop(run: runs.Run, codec: Codec, training: Sides, validation: Side
     return ema
 
 
-def make_optimiser(model: nn.Module, config: Config) -> torch.optim.AdamW:
-    """AdamW with the paper's betas. Each step sets its learning rate."""
-    return torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=config.weight_decay, fused=True)
+def make_optimiser(model: nn.Module, config: Config, images: int = PLENTY) -> torch.optim.AdamW:
+    """AdamW with the paper's betas, for that many images a side. Each step sets its learning rate.
+
+    Weight decay erases what the last 1 / (lr * decay) steps have not confirmed. So with few images the convolutions,
+    which could memorise them, get a strong one: chance details then fade as fast as they are learned.
+    """
+    usual = 0.1 if config.safeguards else 0.2
+    decay = usual if config.weight_decay is None else config.weight_decay
+    groups: list[dict[str, Any]] = [{"params": list(model.parameters())}]
+    if config.safeguards and config.weight_decay is None and not config.init:  # it would erase what --init brings
+        strong = min(MOST_DECAY, decay * max(1, PLENTY / images) ** 2)
+        convolutions = {"params": [weight for weight in model.parameters() if weight.ndim == 4], "weight_decay": strong}
+        groups = [convolutions, {"params": [weight for weight in model.parameters() if weight.ndim != 4]}]
+    return torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=decay, fused=True)
 
 
 # Draw and couple. The order of the images follows from (seed, epoch) alone, so a resumed run, and every process of a
@@ -140,14 +198,29 @@ def make_optimiser(model: nn.Module, config: Config) -> torch.optim.AdamW:
 def training_batches(sources: Latents, targets: Latents, config: Config, first_step: int = 0) -> Iterator[Batch]:
     """Coupled batches without end, one epoch after another, beginning with the one for `first_step`."""
     size = pool_size(sources, targets, config)
+    viewed = viewed_share(sources, targets) if config.labelled_views else 0
     epochs_done, steps_into_epoch = divmod(first_step, config.steps_per_epoch(len(targets)))
     pools_done, steps_into_pool = divmod(steps_into_epoch, size // config.batch)
-    pools = chain.from_iterable(draw_epoch(sources, targets, config, size, epoch) for epoch in count(epochs_done))
+    pools = chain.from_iterable(draw_epoch(sources, targets, config, size, n, viewed) for n in count(epochs_done))
     return islice(coupled_batches(sources, targets, config, islice(pools, pools_done, None)), steps_into_pool, None)
 
 
-def draw_epoch(sources: Latents, targets: Latents, config: Config, size: int, epoch: int) -> Iterator[Pool]:
-    """Each target once, with a source for it, in pools of that size."""
+def viewed_share(sources: Latents, targets: Latents) -> float:
+    """The share of pools that get one of 8 turns and 16 shifts, which leaves 128 times as many images to memorise.
+
+    The network is told the view, and sampling asks for none. So a turned sky teaches it about skies, but no output gets
+    one (Karras et al. 2022). Views slow learning, so some pools go without where overfitting is the lesser risk:
+    if there are many images, or if the domains differ far more than the images within them do.
+    """
+    plenty = min(len(sources), len(targets)) / PLENTY
+    separation = interpolants.separation(sources.examples(), targets.examples())
+    return 1 - max(min(0.5, plenty**3), separation**2)
+
+
+def draw_epoch(
+    sources: Latents, targets: Latents, config: Config, size: int, epoch: int, viewed: float = 0
+) -> Iterator[Pool]:
+    """Each target once, with a source for it, in pools of that size. A share of the pools is `viewed`."""
     generator = torch.Generator().manual_seed(seed_from(config.seed, "epoch", epoch))
     length = config.steps_per_epoch(len(targets)) * config.batch
     # Source i[k] will meet target j[k]. As drawn, that is the independent coupling.
@@ -157,7 +230,10 @@ def draw_epoch(sources: Latents, targets: Latents, config: Config, size: int, ep
     if config.coupling == "grouped":
         i = interpolants.grouped_coupling(sources.groups, targets.groups[j], generator)
     for pool_i, pool_j in zip(i.split(size), j.split(size), strict=True):
-        yield pool_i, pool_j, draw_view(len(pool_j), config.flips, generator)
+        if viewed and torch.rand((), generator=generator) < viewed:
+            yield pool_i, pool_j, draw_view(len(pool_j), True, generator, targets.shifts)
+        else:
+            yield pool_i, pool_j, draw_view(len(pool_j), config.flips, generator)
 
 
 def coupled_batches(sources: Latents, targets: Latents, config: Config, pools: Iterable[Pool]) -> Iterator[Batch]:
@@ -168,7 +244,9 @@ def coupled_batches(sources: Latents, targets: Latents, config: Config, pools: I
             unwhitened = (x0 * sources.std).nan_to_num_(), (x1 * targets.std).nan_to_num_()  # undoes the whitening
             x0 = x0[devices.send(interpolants.ot_coupling(*unwhitened, label))]
         x0, x1, valid = nodata.blank_both(x0, x1)
-        yield from zip(*(x.split(config.batch) for x in (x0, x1, devices.send(label), valid)), strict=True)
+        told = devices.send(view_label(view, with_turn=not config.flips))  # --flips says that turns make no difference
+        pool = x0, x1, devices.send(label), valid, told.expand(len(j), -1)
+        yield from zip(*(x.split(config.batch) for x in pool), strict=True)
 
 
 def shuffled(n: int, length: int, generator: torch.Generator) -> Tensor:
@@ -179,9 +257,11 @@ def shuffled(n: int, length: int, generator: torch.Generator) -> Tensor:
 def pool_size(sources: Latents, targets: Latents, config: Config) -> int:
     """How many images a side OT couples at once: one batch, or as many as hold up to a quarter of the images.
 
-    Coupling them all would give the same pairs in every epoch, which the network would learn by heart.
+    Coupling them all would give the same pairs in every epoch, which the network would learn by heart. Labelled views
+    make that harder, and allow twice as many.
     """
-    most = min(OT_POOL, POOL_VALUES // math.prod(targets.shape), len(sources) // 4, len(targets) // 4)
+    most = min(OT_POOL, len(sources) // 4, len(targets) // 4) * (2 if config.labelled_views else 1)
+    most = min(most, POOL_VALUES // math.prod(targets.shape))
     return config.batch * max(1, most // config.batch if config.coupling == "ot" else 1)
 
 
@@ -196,21 +276,28 @@ def training_step(
     total = torch.zeros(2, device=devices.pick())
     for part in processes.micro_batches(network, noisy, config.accumulate):  # by default, the whole batch at once
         with devices.mixed_precision():
-            losses = interpolants.losses(network, *part) / config.accumulate
+            losses = batch_losses(network, part, config) / config.accumulate
         losses.sum().backward()
         total += losses.detach()
     nn.utils.clip_grad_norm_(network.parameters(), 1.0)
-    optimiser.param_groups[0]["lr"] = config.lr * optim.warm_up(step)
+    for group in optimiser.param_groups:
+        group["lr"] = config.lr * optim.warm_up(step)
     optimiser.step()
     optimiser.zero_grad()
     return processes.mean(total)
 
 
 def weighted_batch(batch: Batch, config: Config, in_stage_one: bool) -> tuple[Tensor, ...]:
-    """All that `interpolants.losses` takes: the noisy batch, and the weight of each position's error."""
-    x0, x1, label, valid = batch
+    """All that `batch_losses` takes: the noisy batch, the weight of each position's error, and the view."""
+    x0, x1, label, valid, view = batch
     x_t, t, label, velocity, z = noisy_batch(x0, x1, label, config, in_stage_one)
-    return x_t, t, label, velocity, z, interpolants.loss_weight(t, valid, config.weighting)
+    return x_t, t, label, velocity, z, interpolants.loss_weight(t, valid, config.weighting), view
+
+
+def batch_losses(network: Network, weighted: Sequence[Tensor], config: Config) -> Tensor:
+    """The v loss and the eta loss of a `weighted_batch`."""
+    *noisy, view = weighted
+    return interpolants.losses(partial(network, view=view) if config.labelled_views else network, *noisy)
 
 
 def noisy_batch(
@@ -243,7 +330,7 @@ def update_ema(ema: nn.Module, model: nn.Module, updates: int) -> None:
 
 
 @torch.no_grad()
-def held_out_losses(model: nn.Module, validation: Sides, config: Config, pool: int, in_stage_one: bool) -> list[float]:
+def held_out_losses(model: Network, validation: Sides, config: Config, pool: int, in_stage_one: bool) -> list[float]:
     """The v loss and the eta loss over one epoch of the validation split, always with the same times and noise."""
     torch.manual_seed(0)
     config = replace(config, flips=False)
@@ -253,7 +340,7 @@ def held_out_losses(model: nn.Module, validation: Sides, config: Config, pool: i
     for batch in coupled_batches(*validation, config, draw_epoch(*validation, config, pool, epoch=0)):
         noisy = weighted_batch(batch, config, in_stage_one)
         with devices.mixed_precision():
-            losses.append(interpolants.losses(model, *noisy))
+            losses.append(batch_losses(model, noisy, config))
     return torch.stack(losses).mean(dim=0).tolist()
 
 

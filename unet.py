@@ -83,7 +83,8 @@ class UNet(nn.Module):
 
     `widths` gives the channels at each level, finest first, and each level has `blocks` residual blocks. The
     `attention` coarsest levels have self-attention. A `local` network has no statistic over the whole image, as
-    GroupNorm takes, so its output at a position depends only on the surroundings.
+    GroupNorm takes, so its output at a position depends only on the surroundings. `views` is the length of a second
+    label, which says how a training image was turned and shifted.
     """
 
     def __init__(
@@ -94,11 +95,13 @@ class UNet(nn.Module):
         attention: int = 1,
         classes: int = 0,
         local: bool = False,
+        views: int = 0,
     ) -> None:
         super().__init__()
         width, c_time = widths[0], (2 if local else 4) * widths[0]
         self.time = nn.Sequential(nn.Linear(2 * TIME_FREQUENCIES, c_time), nn.SiLU(), nn.Linear(c_time, c_time))
         self.label = nn.Embedding(classes + 1, c_time) if classes else None  # row 0 stands for no label
+        self.view = zero_init(nn.Linear(views, c_time, bias=False)) if views else None
 
         def level(c_in: int, depth: int) -> nn.ModuleList:
             c_out, attends = widths[depth], not local and depth >= len(widths) - attention
@@ -118,9 +121,16 @@ class UNet(nn.Module):
         self.local_gain = zero_init(nn.Conv2d(width, channels, 1)) if local else None
         self.period = 2 ** len(pairs) if local else 0  # the total stride, to which tiles of a large image align
 
-    def forward(self, x: Tensor, t: Tensor, label: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """x is (B, channels, H, W), of any H and W. t is (B,), or one time for the whole batch. label is (B,)."""
+    def forward(
+        self, x: Tensor, t: Tensor, label: Tensor | None = None, view: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """x is (B, channels, H, W), of any H and W. t is (B,), or one time for the whole batch. label is (B,).
+
+        view is (B, views). Sampling gives none, which like a row of zeros stands for images as they are.
+        """
         time = self.time(time_embedding(t.expand(len(x))))
+        if self.view is not None and view is not None:
+            time = time + self.view(view)
         time = F.silu(time if self.label is None else time + self.label(label))  # a class acts just as the time does
         h, skips = self.stem(x), []
         for level, shrink in zip(self.down, self.shrink, strict=True):

@@ -44,7 +44,8 @@ ADVERSARIAL_START = 0.3  # share of the steps before the critic joins
 
 def pad(x: Tensor) -> Tensor:
     """Repeat the right and bottom edges, until both sides are multiples of four."""
-    return F.pad(x, (0, -x.shape[-1] % FACTOR, 0, -x.shape[-2] % FACTOR), mode="replicate")
+    right, bottom = -x.shape[-1] % FACTOR, -x.shape[-2] % FACTOR
+    return F.pad(x, (0, right, 0, bottom), mode="replicate") if right or bottom else x
 
 
 def bicubic_taps(keep_means: bool) -> Tensor:

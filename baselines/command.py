@@ -17,7 +17,7 @@ Move = Callable[[Tensor, Tensor, sample.Noise], Tensor]  # (x0, label, noise) ->
 
 def parser(description: str | None, without: Iterable[str]) -> argparse.ArgumentParser:
     """A baseline's flags: those of train.py, less the options in `without`, which mean nothing to it."""
-    flags = train.parser(description, without={*without, "out", "init", "path", "weighting", "network"})
+    flags = train.parser(description, without={*without, "out", "init", "plain", "path", "weighting", "network"})
     flags.add_argument("--out", type=Path, required=True, metavar="DIR", help="where the images go")
     flags.add_argument("--run", help="where the networks go (default: under runs/, named after the options)")
     flags.add_argument("--split", choices=["test", "val"], default="test", help="compare settings on val")

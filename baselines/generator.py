@@ -46,7 +46,7 @@ def from_noise(codec: Codec, split: Split, classes: list[str], flips: bool = Fal
         x = zeros(indices, view)
         for side, own in [(sources, indices), (targets, indices - len(sources))]:
             if len(rows := torch.where((own >= 0) & (own < len(side)))[0]):
-                x[devices.send(rows)] = side.take(own[rows], View(view.turn, view.places[rows]))
+                x[devices.send(rows)] = side.take(own[rows], view._replace(places=view.places[rows]))
         return x
 
     return Latents(zeros, targets.shape, labels, labels), Latents(either, targets.shape, labels, labels)

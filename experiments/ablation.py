@@ -91,7 +91,7 @@ def draw(path: Path, panels: Curves, standard: list[float]) -> None:
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = common.parser(__doc__, without={*RECIPE, "seed"})
+    parser = common.parser(__doc__, without={*RECIPE, "plain", "seed"})
     parser.add_argument("--headline", action="store_true", help="only the two headline rows")
     flags = vars(parser.parse_args(argv))
     out, split, inception, only = (flags.pop(name) for name in ("out", "split", "inception", "headline"))

@@ -31,6 +31,9 @@ COLUMNS = {
     "fid": ("FID", ".1f"), "kid": ("KID", "z.3f"), "mse": ("MSE", ".3f"), "matched": ("matched", ".2f"),
     "lpips": ("LPIPS", ".3f"), "nfe": ("NFE", "d"), "rate": ("Images/s", ",.1f"), "memory": ("Peak GB", ".2f"),
     "steps": ("Steps", ",d"), "seconds": ("Training s", ".0f"), "copied": ("copied", ".2f"),
+    "rescaled": ("Rescaling alone", ".1f"), "no_network": ("No network", ".1f"), "flow": ("The flow", ".1f"),
+    "gain": ("Flow minus rescaling", "+.1f"), "light": ("All the light", ".2f"), "faint": ("Median faint star", ".2f"),
+    "middle": ("Middle", ".2f"), "bright": ("Bright", ".2f"), "within": ("Stars within 20%", ".0%"),
 }  # fmt: skip
 
 

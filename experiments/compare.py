@@ -45,7 +45,7 @@ def methods(flags: dict[str, Any]) -> dict[str, Method]:
     found = {
         "default": Method("train", {} if paired else {"two_stage": True}),
         "standard-flow": Method("train", STANDARD | apart, heun),
-        "ot-flow": Method("train", STANDARD | {"coupling": "ot"}, heun),
+        "ot-flow": Method("train", STANDARD | {"coupling": "ot", "plain": True}, heun),
         "injections-recipe": Method("train", RECIPE, heun),
         "ddib": Method("baselines.ddib", {}),
         "sdedit": Method("baselines.sdedit", {"t0": 0.95}),  # a briefly trained generator cannot remove more noise

@@ -54,7 +54,7 @@ def fit_torchcfm(sides: train.Sides, width: int, lr: float, seconds: float) -> t
 
 def run_torchcfm(flags: dict[str, Any], setting: tuple[int, float], seconds: float, out: Path, split: str) -> int:
     """Train TorchCFM, write its outputs to `out`, and return its number of steps."""
-    config = tasks.configure(flags | {"vae": "none", "vae_steps": 0, "out": str(out / "run")})
+    config = tasks.configure(flags | {"vae": "none", "vae_steps": 0, "plain": True, "out": str(out / "run")})
     with start.open_run(config, "torchcfm", signed=True) as run:
         codec = train.prepare_codec(run)
         sides = latents.encode_split(codec, run.dataset["train"], classes=())

@@ -36,7 +36,9 @@ def main(argv: Sequence[str]) -> None:
     def copy(name: str) -> Tensor:
         image = replace(real, names=[name])
         latent = latents.encode(flow.codec, image.pixels(), "target")
-        return rounded(latents.decode_batch(flow.codec, latent, image, real.dtype).read(name), real.dtype)
+        return rounded(
+            latents.decode_batch(flow.codec, latent, image, real.dtype, start="target").read(name), real.dtype
+        )
 
     sets = {"floor": real, "autoencoder": replace(real, read=copy)}
     extract = metrics.feature_extractor(args.inception)

@@ -15,7 +15,7 @@ from stochflow.cli import UserError
 from stochflow.formats import read_image
 
 __all__ = ["UserError", "load", "read_image"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # A wheel has the seven scripts inside this folder. In a clone they lie beside it.
 if not Path(__path__[0], "train.py").exists():

@@ -22,7 +22,7 @@ def draw(
     zoom = -(-SIDE // sources.shape[-1])
 
     def seen_as(x: Tensor, side: str) -> np.ndarray:
-        pixels = latents.decode_batch(codec, x, sources, "float32", side).pixels()
+        pixels = latents.decode_batch(codec, x, sources, "float32", side, start=next(iter(domains))).pixels()
         return np.concatenate(to_rgb(pixels, domains[side].black_white), axis=1)
 
     frames = []

@@ -13,7 +13,7 @@ from stochflow.config import Config
 from stochflow.data import Domain
 from stochflow.provenance import Code
 
-FILE, FORMAT = "checkpoint.pt", 2
+FILE, FORMAT = "checkpoint.pt", 3
 OPTIONS_FILE = "options.json"  # the options again, for people to read
 
 Options = dict[str, Any]  # the fields of a Config, and "method": "flow" or a baseline's name
@@ -26,6 +26,9 @@ class CodecState(TypedDict):
     channels: int
     mean: Tensor
     std: Tensor
+    kernel: Tensor | None
+    keeps_brightness: bool
+    keeps_tails: bool
 
 
 class Checkpoint(TypedDict):
@@ -63,7 +66,10 @@ def load(run: Path) -> Checkpoint:
         raise UserError(f"{run / FILE} is not a stochflow checkpoint.")
     if checkpoint["format"] not in range(1, FORMAT + 1):
         raise UserError(f"{run} has format {checkpoint['format']}, and this code reads {FORMAT}. Update stochflow.")
-    checkpoint = migrations.from_format_1(checkpoint) if checkpoint["format"] == 1 else checkpoint
+    if checkpoint["format"] == 1:
+        checkpoint = migrations.from_format_1(checkpoint)
+    if checkpoint["format"] <= 2:
+        checkpoint = migrations.from_format_2(checkpoint)
     added_since = {field.name: field.default for field in fields(Config) if field.name != "typed"}  # as by a fork
     return cast(Checkpoint, checkpoint | {"options": added_since | checkpoint["options"]})
 

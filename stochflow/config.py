@@ -71,6 +71,7 @@ def option(default: Any, help: str, **flag: Any) -> Any:
 
 
 TWO_STAGE = 0.5  # what --two-stage means without a number
+SAFEGUARDED_STEPS = 2100  # the default --steps with the safeguards, whose steps take a little longer
 COUNT, AMOUNT, FRACTION, SIDE = number(int, 1), number(float, 0), number(float, 0, 1), number(int, 4, 2049)
 
 # Flags that several commands have.
@@ -135,13 +136,21 @@ class Config:
         choices=["uniform", "early"],
     )
     coupling: str = option("ot", "which source meets which target", choices=["independent", "grouped", "paired", "ot"])
+    plain: bool = option(
+        False,
+        "leave out our safeguards against needless changes, as the papers do; pairs and the independent coupling "
+        "never have them",
+        action=argparse.BooleanOptionalAction,
+    )
 
     vae: str = option("linear", "linear, train, compact, none (pixels), kl-f4, kl-f4-scratch, taesd3 or a file")
     vae_steps: int = option(0, "its training steps (default: 600 for train and compact)", type=number(int, 0))
     vae_width: int | None = option(None, "its channels at full resolution (default: by size)", type=number(int, 4))
 
     init: str | None = option(None, "start from this run's weights and autoencoder", metavar="RUN")
-    steps: int = option(2400, "the flow's training steps, both stages together", type=COUNT)
+    steps: int = option(
+        2400, f"the flow's steps in both stages (default: {SAFEGUARDED_STEPS}; 2400 with --plain)", type=COUNT
+    )
     epochs: int | None = option(None, "passes over the targets, in place of --steps", type=COUNT)
     width: int | None = option(
         None, "the UNet's finest channels (default: by size); 128 or more gives the papers' kind", type=number(int, 4)
@@ -149,7 +158,9 @@ class Config:
     batch: int = option(64, "images in a step, on all GPUs together", type=COUNT)
     accumulate: int = option(1, "work through each batch in this many parts, to save memory", type=COUNT)
     lr: float = option(2e-3, "AdamW's learning rate", type=number(float, 1e-12))
-    weight_decay: float = option(0.2, "AdamW's weight decay", type=AMOUNT)
+    weight_decay: float | None = option(
+        None, "AdamW's weight decay (default: the fewer the images, the stronger; 0.2 without safeguards)", type=AMOUNT
+    )
     save_every: int = option(250, "steps between checkpoints", type=COUNT)
     seed: int = option(0, "seed of the flow's weights, batches and noise", type=number(int, 0))
 
@@ -169,6 +180,16 @@ class Config:
     # The parts of a folder, such as "testA", that were taken from its training images. A resumed run keeps them.
     carved: tuple[str, ...] = ()
     typed: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # the options that flags gave
+
+    @property
+    def safeguards(self) -> bool:
+        """Whether the run guards against changes that the data do not call for, as docs/method.md describes."""
+        return not (self.plain or self.paired or self.coupling in ("independent", "paired"))
+
+    @property
+    def labelled_views(self) -> bool:
+        """Whether it trains on turned and shifted images, and tells the network so. A fork's network cannot be told."""
+        return self.safeguards and self.network == "unet"
 
     def steps_per_epoch(self, targets: int) -> int:
         return math.ceil(targets / self.batch)

@@ -166,13 +166,15 @@ def number_type(images: Images, file_dtype: str) -> str:
     return file_dtype
 
 
-def read_folder(folder: Path, nodata: tuple[float, ...] | None = (), pages: str | None = None) -> Images:
+def read_folder(
+    folder: Path, nodata: tuple[float, ...] | None = (), pages: str | None = None, mixed_sizes: bool = False
+) -> Images:
     """A folder's images, for scoring. Nothing is resized: a resampled set differs from a sharp one by that alone."""
     recipe = Recipe(nodata=nodata, pages=pages, channel_files=())
     entries = entries_at(folder, recipe)
     found = list(zip(entries, examine_cached([(entry, recipe) for entry in entries]), strict=True))
     first, *others = dict.fromkeys(f"{f.width} x {f.height}" for _, f in found)
-    if others:
+    if others and not mixed_sizes:
         raise UserError(f"{folder} mixes sizes, such as {first} and {others[0]}. Score a split that sample.py wrote.")
     channels, dtype = majority([f for _, f in found])
     require_alike(found, channels, dtype, "most of its set")

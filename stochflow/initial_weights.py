@@ -42,4 +42,7 @@ def copy_into(model: nn.Module, initial: Checkpoint, classes: Sequence[str]) -> 
         weights["label.weight"] = 0 * model.get_parameter("label.weight").detach() if known is None else known[rows]
     elif known is not None:  # the embedding of no label was added to that of the time
         weights["time.2.bias"] = weights["time.2.bias"] + known[0]
+    views = weights.pop("view.weight", None)
+    if "view.weight" in model.state_dict():  # either run may be without labelled views
+        weights["view.weight"] = model.state_dict()["view.weight"] if views is None else views
     model.load_state_dict(weights)

@@ -9,8 +9,8 @@ COMMANDS = [
     "train", "sample", "metrics", "shells", "floweo.adapt",
     "baselines.bridge", "baselines.cyclegan", "baselines.ddib", "baselines.pix2pix", "baselines.sdedit",
     "baselines.stegogan", "baselines.unsb",
-    "experiments.ablation", "experiments.bench", "experiments.compare", "experiments.floweo",
-    "experiments.race", "experiments.references",
+    "experiments.ablation", "experiments.bench", "experiments.compare", "experiments.faithfulness",
+    "experiments.floweo", "experiments.race", "experiments.references",
 ]  # fmt: skip
 
 

@@ -19,7 +19,7 @@ from stochflow.tasks import folder, splits
 
 
 def from_format_1(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 in today's form, with each later option set so that the run goes on as it began.
+    """Format 1 in the form of format 2, with each later option set so that the run goes on as it began.
 
     Two things cannot be told from the checkpoint alone: `recover_domains` and `recover_carved` find them when needed.
     """
@@ -33,6 +33,12 @@ def from_format_1(checkpoint: dict[str, Any]) -> dict[str, Any]:
     }
     code: list[dict[str, Any]] = [{"version": "0.1.0", "commit": None, "files": {}}]
     return checkpoint | {"options": checkpoint["options"] | later, "domains": {}, "code": code}
+
+
+def from_format_2(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 in today's form. It had none of the safeguards, and goes on without them."""
+    codec = checkpoint["codec"] | {"kernel": None, "keeps_brightness": False, "keeps_tails": False}
+    return checkpoint | {"options": checkpoint["options"] | {"plain": True}, "codec": codec}
 
 
 def recover_carved(run: Path, config: Config) -> tuple[str, ...]:

@@ -77,11 +77,23 @@ def normalise(pixels: Tensor, scale: Scale) -> Tensor:
     return (core + x.sign() * (x - core).abs().log1p()).float()
 
 
-def denormalise(x: Tensor, scale: Scale) -> Tensor:
-    """The inverse of `normalise`. A channel that was constant in training has no scale, and keeps that value."""
+def tails_of(pixels: Tensor, scale: Scale) -> Tensor:
+    """What the logarithm in `normalise` takes off each pixel, in standard deviations. For most pixels, that is 0."""
+    scale = scale.to(pixels.device)
+    x = (pixels - scale.mean).div_(scale.std).nan_to_num_()
+    beyond = (x.abs() - LINEAR_RANGE).clamp(min=0)
+    return x.sign() * (beyond - beyond.log1p())
+
+
+def denormalise(x: Tensor, scale: Scale, tails: Tensor | None = None) -> Tensor:
+    """The inverse of `normalise`. A channel that was constant in training has no scale, and keeps that value.
+
+    Undoing the logarithm turns a small error in x into a large one. If an input's `tails` are given, they are added
+    instead.
+    """
     scale, core = scale.to(x.device), x.double().clamp(-LINEAR_RANGE, LINEAR_RANGE)
-    x = (core + x.sign() * (x - core).abs().expm1()) * scale.std + scale.mean
-    return x.clamp(scale.low, scale.high).float()
+    x = core + x.sign() * (x - core).abs().expm1() if tails is None else x + tails
+    return (x * scale.std + scale.mean).clamp(scale.low, scale.high).float()
 
 
 def band_ranges(black_white: tuple[float, float], channels: int) -> Tensor:

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stochflow import pixel_store, transforms
+from stochflow import normalisation, pixel_store, transforms
 from stochflow.cli import UserError, note
 from stochflow.config import Config
 from stochflow.data import Dataset, Images, Patches, Split
@@ -25,6 +25,7 @@ from stochflow.listing import tagged
 from stochflow.pixel_store import Store
 
 WHOLE_UP_TO, DEFAULT_SIDE = 128, 64  # pixels: larger images train as patches of the second size
+SPARSE_SIDE = 32  # or of this size, if they are a few objects on an empty ground
 HELD_OUT_SHARE, HELD_OUT_MOST = 0.1, 1024
 SAMPLE = 4096  # patches of a training set stand for it in statistics
 
@@ -61,7 +62,6 @@ def cut_dataset(dataset: Dataset, config: Config) -> Dataset:
     if all(images.size_of(name) == (side, side) for _, images in sets for name in images.names):
         note(f"Training on whole images of {side} px{scale}.")
         return {name: {kind: replace(x, sizes={}) for kind, x in split.items()} for name, split in dataset.items()}
-    note(f"Training on patches of {side} px from anywhere in the images{scale}. --patch and --size change that.")
 
     in_strips = any(images.strips for images in train.values())
     scored = side if in_strips else max(side, min(whole_side(config, own) or 0 for own in sizes))  # small ones whole
@@ -73,19 +73,37 @@ def cut_dataset(dataset: Dataset, config: Config) -> Dataset:
             kept[key] = pixel_store.keep(images)
         return kept[key]
 
-    return {
-        name: cut_split(name, split, {k: store(k, x) for k, x in split.items()}, side if name == "train" else scored)
-        for name, split in dataset.items()
-    }
+    stores = {name: {kind: store(kind, images) for kind, images in split.items()} for name, split in dataset.items()}
+    sides = {name: side if name == "train" else scored for name in dataset}
+    cut = {name: cut_split(name, split, stores[name], sides[name], sides[name]) for name, split in dataset.items()}
+    may_shrink = config.safeguards and not (config.patch or config.size) and side == DEFAULT_SIDE
+    if may_shrink and not any(whole_side(config, own) for own in sizes) and all(map(is_sparse, cut["train"].values())):
+        cut["train"], side = cut_split("train", train, stores["train"], SPARSE_SIDE, side), SPARSE_SIDE
+    note(f"Training on patches of {side} px from anywhere in the images{scale}. --patch and --size change that.")
+    return cut
 
 
-def cut_split(name: str, split: Split, stores: dict[str, Store], side: int) -> Split:
-    """One split's images as squares. Partners get the same ones, as do a simulator's sources and truths."""
+def is_sparse(images: Images) -> bool:
+    """Whether most of a set's variance lies in its 2% most extreme pixels, as in fields of stars or spots.
+
+    Two large patches of such fields never match, so OT cannot pair them, and objects fade along the flow.
+    """
+    summary = images.spread(256).summary
+    bands = [values for values in map(normalisation.valid, summary) if len(values) > 1]
+    cores = [values.clamp(values.quantile(0.01), values.quantile(0.99)) for values in bands]
+    return any(values.var() > 2 * core.var() for values, core in zip(bands, cores, strict=True))
+
+
+def cut_split(name: str, split: Split, stores: dict[str, Store], side: int, strip_side: int) -> Split:
+    """One split's images as squares. Partners get the same ones, as do a simulator's sources and truths.
+
+    Any held-out strips are laid out for squares of `strip_side`, which must be the same in every split.
+    """
     aligned = ["source", "target"] if split["target"].paired else ["source", "truth"]
     cut = {}
     for kind, images in split.items():
         together = [stores[k] for k in (aligned if kind in aligned else [kind]) if k in stores]
-        regions = {image: divide(images, image, together, side).get(name) for image in images.names}
+        regions = {image: divide(images, image, together, strip_side).get(name) for image in images.names}
         cells = [find_cells(together, image, box, side, name == "train") for image, box in regions.items() if box]
         if not sum(map(len, cells)):
             raise UserError(f"the {name} split has no {kind} patch with valid pixels. Add images, or lower --patch.")

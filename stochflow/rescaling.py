@@ -1,7 +1,7 @@
 """Rescaling alone: the control that a translation has to beat.
 
-Each side is normalised by its own statistics, so even an untrained flow gives its sources the targets' brightness
-and contrast. That is often most of the way from doing nothing to a good score.
+Each side is normalised by its own statistics, so giving the sources the targets' brightness and contrast needs no
+learning. That is often most of the way from doing nothing to a good score.
 """
 
 from dataclasses import replace

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from torch import Tensor
 
 from stochflow import autoencoders, checkpoints, held_out, normalisation, storage
 from stochflow.autoencoders import SavedAutoencoder
@@ -54,12 +55,16 @@ class Run:
         """How many channels both sides' images are given, since a flow keeps its dimension."""
         return autoencoders.channels_for(self.vae_choice, self.dataset["train"])
 
-    def fit_scale(self, side: str) -> Scale:
-        """The normalisation of a side's training images. Under --invert, the sources' turns dark into bright."""
+    def fit_scale(self, side: str, pixels: Tensor | None = None) -> Scale:
+        """The normalisation of a side's training images, or of `pixels` in their place.
+
+        Under --invert, that of the sources turns dark into bright.
+        """
         images = self.dataset["train"][side]
         sensor = images.recipe.span
         span = normalisation.band_ranges(sensor, images.shape[0]) if sensor else images.black_white
-        scale = normalisation.fit_scale(images.summary, span if self.signed else None)
+        summary = images.summary if pixels is None else normalisation.summarise([pixels], pixels.numel())
+        scale = normalisation.fit_scale(summary, span if self.signed else None)
         return replace(scale, std=-scale.std) if self.config.invert and side == "source" else scale
 
 

@@ -138,7 +138,7 @@ def test_train_sample_score_on_the_built_in_task(monkeypatch, quick_features, ca
     printed = capsys.readouterr()
     assert "simulated" in printed.err
     assert all(text in printed.out for text in ("source noise", "coupling", str(run / "samples.png"), "Next:"))
-    assert re.findall(r"\? +(\w+):", printed.out) == ["yes", "yes", "no"]
+    assert re.findall(r"\? +(\w+):", printed.out) == ["yes", "yes", "yes", "no", "no"]
     ours, rescaled = map(float, re.findall(r"radius error +([\d.]+)% +([\d.]+)%", printed.out)[0])
     assert ours < 0.6 * rescaled
     assert (run / "samples.png").exists() and (run / "loss.png").exists()

@@ -58,7 +58,8 @@ def test_each_paper_size_model_takes_a_step(name):
         x = Autoencoder().encode(torch.randn(1, 3, side, side)).repeat(2, 1, 1, 1).to(devices.pick())
     model = devices.place(unet.UNet(**unet.architecture(3, x.shape[-1], config.width), classes=26 * config.classes))
     optimiser = torch.optim.AdamW(model.parameters())
-    batch, losses = (x, -x, torch.ones(2, dtype=torch.long, device=x.device), torch.ones_like(x)), []
+    label, view = torch.ones(2, dtype=torch.long, device=x.device), x.new_zeros(2, 1)
+    batch, losses = (x, -x, label, torch.ones_like(x), view), []
     for _ in range(2):
         torch.manual_seed(0)  # the same times and noise
         losses.append(train.training_step(model, optimiser, batch, config, step=1000, in_stage_one=False))

@@ -56,9 +56,60 @@ def test_outputs_are_recognised_by_their_own_source_or_partner():
     assert verdict.kept(source / 2 + 1, source).startswith("yes: 100%")
     assert verdict.kept(source.roll(1, dims=0), source).startswith("no: 0%")
     partner = source + 5 * torch.randn_like(source)
-    assert verdict.alike(partner, source, partner).startswith("yes: a correlation of 1.00")
+    assert verdict.alike(partner, source, partner).startswith("yes: a PSNR of 100")
     assert verdict.alike(source / 2, source, partner).startswith("no")  # fading is no gain
     assert verdict.alike(0 * partner, -partner, partner).startswith("no")
+
+
+def test_a_good_denoiser_is_closer_although_its_input_correlates_well_too():
+    clean, noise = 0.4 * torch.randn(2, 20, 1, 16, 16)
+    assert verdict.alike(clean + 0.08 * noise, clean + 0.25 * noise, clean).startswith("yes")
+
+
+def test_outputs_that_are_brightened_at_random_are_not_like_their_sources():
+    source = 0.2 * torch.randn(60, 3, 16, 16) + 0.2 * torch.randn(60, 3, 1, 1)
+    toned = (source.flip(1) / 3 + source).tanh() * torch.linspace(0.5, 1, 16)
+    assert verdict.kept(toned, source).startswith("yes: 100%")
+    assert verdict.kept(source + 0.08 * torch.randn(60, 3, 1, 1), source).startswith("no: 100%")
+
+
+def test_lost_light_and_saturation_are_noticed():
+    def fields(brightness):
+        return 0.02 * torch.randn(50, 1, 32, 32) - 0.9 + brightness * (torch.rand(50, 1, 32, 32) < 0.02)
+
+    assert verdict.light(fields(1.5), fields(1.5)).startswith("yes")
+    assert verdict.light(fields(0.3), fields(1.5)).startswith("no")
+    assert verdict.light(fields(2).clamp(max=1), fields(1.7)).startswith("no")
+
+
+@pytest.mark.parametrize(("flags", "answer"), [(["--plain"], "yes"), (["--plain", "--steps", 20], "no")])
+def test_a_network_that_has_learned_its_images_by_heart_is_overfitted(flags, answer, tmp_path, capsys):
+    root = make_folder(tmp_path / "data", train=32, test=2)
+    for path in sorted(root.glob("train?/*.png")):
+        if int(path.stem) >= 16:
+            os.renames(path, root / path.parent.name.replace("train", "val") / path.name)
+    fit("--data", root, "--steps", 250, "--width", 32, "--batch", 16, *flags)
+    assert re.search(r"Overfitted\? +(\w+)", capsys.readouterr().out)[1] == answer
+
+
+def test_the_verdict_asks_for_more_images_only_if_it_would_use_them(tmp_path, monkeypatch, capsys):
+    root = make_folder(tmp_path / "data", train=40, test=2)
+    for path in root.glob("train?/[23]?.png"):
+        os.renames(path, root / path.parent.name.replace("train", "val") / path.name)
+    for cap, answer in [(21, "too few images to tell"), (20, "not measurably")]:
+        monkeypatch.setattr(verdict, "IMAGES", cap)
+        fit("--data", root, "--steps", 1)
+        assert answer in capsys.readouterr().out
+
+
+def test_no_line_of_losses_crosses_the_end_of_stage_one(tmp_path, monkeypatch):
+    figures = []
+    monkeypatch.setattr(plots, "save", lambda figure, _: figures.append(figure))
+    plots.draw_losses(tmp_path / "loss.png", np.ones((8, 2)), {step: [1, 1] for step in (2, 4, 6, 8)}, 4)
+    for line in figures[0].axes[0].lines[:2]:
+        steps, losses = line.get_data()
+        joined = np.isfinite(losses[:-1] + losses[1:])
+        assert np.array(steps)[:-1][joined].tolist() == [2, 6]
 
 
 def test_rescaling_inverts_where_the_run_does(tmp_path):
@@ -82,7 +133,7 @@ def test_a_few_steps_get_no_good_verdict_and_turned_copies_are_found(tmp_path, m
         os.renames(path, root / path.parent.name.replace("train", "val") / path.name)
     flags = ["--data", root, "--vae", "none", "--flips"]
     fit(*flags)
-    assert re.findall(r"\? +(yes)?", capsys.readouterr().out) == ["", "yes", ""]
+    assert re.findall(r"\? +(yes)?", capsys.readouterr().out) == ["", "yes", "yes", "", ""]
 
     def copying(run, *_):
         split = {side: x.first(16) for side, x in run.validation.items()}

@@ -12,6 +12,7 @@ STORED = ROOT / "tests" / "stored-runs"
 FLAGS = {  # that each format's run was made with
     1: "--size 8 --two-stage --width 8 --vae-width 4 --vae-steps 20 --batch 4 --source-noise 0.1",
     2: "--size 8 --two-stage --width 8 --batch 4",
+    3: "--size 8 --two-stage --width 8 --batch 4",
 }
 
 
@@ -43,6 +44,7 @@ def test_it_trains_on(stored):
     )
     after = checkpoints.load(stored / "run")["losses"]
     assert len(after) == 62 and after[:60].equal(before)
+    assert checkpoints.load(stored / "run")["options"]["plain"] == (int(stored.name) < 3)
 
 
 def test_it_translates_without_its_held_out_images(stored):

@@ -86,7 +86,7 @@ def test_latents_are_whitened_halfway_and_coupled_by_their_distance_in_pixels():
     split = {side: data.simulated(pixels, side) for side, pixels in zip(("source", "target"), x, strict=True)}
     linear, scale = vae.LinearAutoencoder(3, 48), Scale(*torch.tensor([0, 10, -1e9, 1e9]).double().view(4, 1, 1, 1))
     linear.fit(x[0])
-    codec = latents.fit_codec(dict.fromkeys(split, scale), 3, devices.place(linear), split, whitening=0.5)
+    codec = latents.whitened(latents.Codec(dict.fromkeys(split, scale), 3, vae=devices.place(linear)), split, 0.5)
     raw = linear.encode(devices.send(x.flatten(0, 1)) / 10).std(dim=(0, 2, 3)).cpu()
     spread = all_latents(codec, split).std(dim=(0, 2, 3)).cpu()
     torch.testing.assert_close(spread, (raw / raw.mean()).sqrt(), rtol=1e-3, atol=0)
@@ -131,7 +131,7 @@ def test_autoencoder_and_latents_are_shared_until_the_data_changes(folder, tmp_p
         return len(trained), len(list((tmp_path / "cache/latents").glob("*.f32"))) / 4  # two sides of two splits
 
     first = fit("--data", folder, *TRAINED_VAE, "--steps", 1)
-    fit("--data", folder, *TRAINED_VAE, "--steps", 1, "--seed", 1, "--coupling", "independent")
+    fit("--data", folder, *TRAINED_VAE, "--steps", 1, "--seed", 1, "--gamma-scale", 0.2)
     fit("--data", folder, *TRAINED_VAE, "--steps", 1, "--vae", first / "autoencoder.pt")
     assert counts() == (1, 1)
     for path in (folder / "trainB").iterdir():

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from conftest import FILE_CASES, fit, make_floats, scores
 from PIL import Image
+from scipy.ndimage import gaussian_filter
 
 import stochflow
 from stochflow import UserError, metrics, polarity, read_image, sample, tasks, transforms
@@ -95,6 +96,20 @@ def test_negatives_must_be_declared_and_then_keep_their_objects():
     for flag, sign in [("--invert", -1), ("--no-invert", 1)]:
         y = stochflow.load(fit("--data", root, flag))(x, steps=2)
         assert sign * np.corrcoef(x.ravel(), y.ravel())[0, 1] > 0.9
+
+
+def test_a_blurred_negative_is_noticed_where_the_values_lean_neither_way(tmp_path):
+    def lakes(rng):
+        """Smooth dark water and rough bright land, with values that are spread evenly."""
+        land, rough = (gaussian_filter(rng.normal(size=(32, 32, 1)), sigma) for sigma in (6, 3))
+        image = land + 2 * (land > 0) * np.abs(rough)
+        return image.ravel().argsort().argsort().reshape(image.shape) / 1024
+
+    for name, sign in [("negative", -1), ("positive", 1)]:
+        make_floats(tmp_path / name, lakes, lambda rng, _, sign=sign: sign * gaussian_filter(lakes(rng), 1), train=130)
+    with pytest.raises(UserError, match="look like negatives"):
+        fit("--data", "negative")
+    assert fit("--data", "positive").exists()
 
 
 def test_bright_field_against_fluorescence_is_opposite_too(tmp_path):

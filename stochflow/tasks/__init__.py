@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stochflow.cli import UserError, note
-from stochflow.config import TWO_STAGE, VAE_STEPS, Config
+from stochflow.config import SAFEGUARDED_STEPS, TWO_STAGE, VAE_STEPS, Config
 from stochflow.data import Dataset
 from stochflow.duplicates import mark_duplicates
 from stochflow.patches import cut_dataset
@@ -42,6 +42,8 @@ def configure(flags: dict[str, Any]) -> Config:
     if max(options.get("source_noise", 0), options.get("gamma_scale", 0)) > WEAK_NOISE:  # it bends the paths
         options.setdefault("solver_steps", 10)
     options.setdefault("times", "early" if options.get("coupling") == "paired" else "uniform")
+    if Config(**options).safeguards:
+        options.setdefault("steps", SAFEGUARDED_STEPS)
     return Config(**options, typed=frozenset(typed))
 
 

@@ -13,7 +13,7 @@ from stochflow.data import Dataset
 INJECTIONS: dict[str, Any] = {
     # From appendix D.3 of the stochastic-injections paper. Its betas and EMA are our defaults.
     "lr": 1e-4, "gamma": "sin2", "gamma_scale": 1.0, "source_noise": 1.0, "coupling": "independent",
-    "solver": "heun", "solver_steps": 50,
+    "solver": "heun", "solver_steps": 50, "plain": True,
     # The paper does not give these.
     "two_stage": 0.2, "batch": 64, "width": 128, "weight_decay": 0.01, "save_every": 2000,
 }  # fmt: skip

@@ -1,0 +1,124 @@
+"""Does the flow change only what differs? Test it on your own images, with changes whose right answer is known.
+
+The images of DIR are dealt to two sides that share none, and one side is changed in a known way. A flow is trained on
+them without pairs, and translates further sources. PSNR compares those with their true outputs: higher is better, and
+a flow should beat rescaling alone. `no network` is what the run does in closed form, before its flow.
+
+    python -m experiments.faithfulness DIR --two-stage
+    python -m experiments.faithfulness DIR --changes blur tone --max-train 100 --seeds 3
+    python -m experiments.faithfulness --stars          simulated star fields, whose light should be kept
+
+Each change and seed is one training, which takes the flags of train.py. The same command goes on where it stopped.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stochflow import cli, data, image_sets, latents, metrics, privacy, sample, start, storage, tasks, train
+from stochflow.cli import UserError
+from stochflow.config import COUNT, SIDE, Config
+from stochflow.data import Images
+from stochflow.normalisation import to_signed
+from stochflow.rescaling import rescaled, scale_of
+from stochflow.transforms import rounded
+
+from . import common, known_answers
+
+FEWEST = 40  # images in DIR
+TRAINING_OPTIONS = {
+    "patch", "flips", "max_train", "two_stage", "source_noise", "gamma", "gamma_scale", "plain", "vae", "vae_steps",
+    "vae_width", "steps", "epochs", "width", "batch", "accumulate", "lr", "weight_decay", "path", "weighting",
+    "network",
+}  # fmt: skip
+
+
+def trained(folder: Path, flags: dict[str, Any], seed: int) -> sample.Flow:
+    """The flow that those flags make of the task in that folder. Its run lies beside the task."""
+    run = folder.with_name(f"{folder.name}-seed{seed}-{storage.digest(sorted(flags.items()))[:6]}")
+    options = flags | {"data": str(folder), "out": str(run), "seed": seed, "invert": False, "nodata": "none"}
+    return sample.load(train.train(tasks.configure(options)))
+
+
+def score_change(images: Images, change: str, out: Path, flags: dict[str, Any], seed: int) -> dict[str, float]:
+    """The mean PSNR of the flow's outputs and of the two controls', on the sources that were kept back."""
+    pixels, truths = known_answers.write_change(images, change, out / change)
+    sources = data.in_memory(pixels, [str(number) for number in range(len(pixels))], images.dtype)
+    flow = trained(out / change, flags, seed)
+    training = tasks.load(start.stored_config(out, flow.options))["train"]
+    scales = {side: scale_of(own) for side, own in training.items()}
+    encoded = latents.encode(flow.codec, pixels, "source")
+    outputs = {
+        "rescaled": rescaled(sources, training["target"], scales),
+        "no_network": latents.decode_batch(flow.codec, encoded, sources, images.dtype),
+        "flow": data.concatenate(sample.translate(flow, sample.choose_sampler(flow.options, {}), sources)),
+    }
+
+    def psnr(output: Images) -> float:
+        both = (to_signed(x, images.black_white) for x in (rounded(output.pixels(), images.dtype), truths))
+        return float(metrics.psnr(*both).nanmean())
+
+    scores = {name: psnr(output) for name, output in outputs.items()}
+    return scores | {"gain": scores["flow"] - scores["rescaled"]}
+
+
+def score_stars(out: Path, flags: dict[str, Any], seed: int) -> dict[str, float]:
+    """The photometry of one translated field. Each seed has fields of its own."""
+    field = known_answers.write_stars(out / f"stars{seed}", seed)
+    flow = trained(out / f"stars{seed}", flags, seed)
+    return known_answers.photometry(flow(field.source).reshape(field.truth.shape), field)
+
+
+def read_images(folder: Path, size: int) -> Images:
+    """A folder's images at that size, in memory."""
+    images = image_sets.read_folder(folder, mixed_sizes=True)
+    if len(images) < FEWEST:
+        raise UserError(f"{folder} has {len(images)} images, and two sides and their test need at least {FEWEST}.")
+    small = known_answers.shrunk(images, size)
+    pixels = torch.cat([batch.pixels() for batch in small.batches()])
+    dtype = "float32" if pixels.isnan().any() else small.dtype  # only floats can hold no-data
+    return replace(data.in_memory(pixels, small.names, dtype), files=images.files)
+
+
+def by_key(seeds: Sequence[dict[str, float]]) -> dict[str, list[float]]:
+    return {key: [scores[key] for scores in seeds] for key in seeds[0]}
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = train.parser(__doc__, without={field.name for field in fields(Config)} - TRAINING_OPTIONS)
+    images = parser.add_mutually_exclusive_group(required=True)
+    images.add_argument("images", nargs="?", type=Path, metavar="DIR", help="a folder of images of one kind")
+    images.add_argument("--stars", action="store_true", help="simulated star fields, in place of DIR")
+    changes = list(known_answers.CHANGES)
+    parser.add_argument("--changes", nargs="+", choices=changes, default=changes, help="default: all")
+    parser.add_argument("--size", type=SIDE, default=32, metavar="PX", help="of the central squares (default: 32)")
+    parser.add_argument("--seeds", type=COUNT, default=1, help="how many to train with (default: 1)")
+    parser.add_argument("--out", type=Path, default=Path("runs/faithfulness"), help="default: runs/faithfulness")
+    return parser
+
+
+def main(argv: Sequence[str]) -> None:
+    flags = vars(make_parser().parse_args(argv))
+    folder, stars, changes, size, out = (flags.pop(name) for name in ("images", "stars", "changes", "size", "out"))
+    seeds = range(flags.pop("seeds"))
+    if stars:
+        with redirect_stdout(sys.stderr):
+            row = by_key([score_stars(out, flags, seed) for seed in seeds])
+        return print(common.markdown("Simulated, as a share of the truth", {"stars": row}))
+    if out.resolve().is_relative_to(folder.resolve()):
+        raise UserError(f"{out} lies inside {folder}, and would be read as images next time. Choose another --out.")
+    images = read_images(folder, size)
+    out = out / f"{folder.resolve().name}-{storage.digest([storage.digest(x.pixels()) for x in images.batches()])[:6]}"
+    with redirect_stdout(sys.stderr), privacy.as_private_as(images.paths(), out):
+        rows = {name: by_key([score_change(images, name, out, flags, seed) for seed in seeds]) for name in changes}
+    print(common.markdown("PSNR in dB", rows))
+
+
+if __name__ == "__main__":
+    cli.run(main)
