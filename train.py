@@ -120,17 +120,20 @@ def match_domains(run: runs.Run, codec: Codec) -> Codec:
         x0 = latents.filtered(codec, x0, "source").cpu()
         source = run.fit_scale("source", x0)
 
-    def alike(statistic: Callable[[Tensor], Tensor], scale: Scale) -> bool:
-        """Whether a statistic of the pixels has the same mean in both domains, if the sources have that scale."""
-        a, b = (statistic(normalise(x, own)).where(~x.isnan(), torch.nan) for x, own in [(x0, scale), (x1, target)])
-        return not interpolants.differ(a.nanmean(dim=(2, 3)), b.nanmean(dim=(2, 3)))
+    def means(statistic: Callable[[Tensor], Tensor], scale: Scale) -> list[Tensor]:
+        """Each source's and each target's mean of a statistic of its normalised pixels. The sources have that scale."""
+        both = (statistic(normalise(x, own)).where(~x.isnan(), torch.nan) for x, own in [(x0, scale), (x1, target)])
+        return [x.nanmean(dim=(2, 3)) for x in both]
 
+    # A test on few images, or of rare values, can miss even a large difference. So each has a plain bound beside it.
     if x0.shape[1] == x1.shape[1]:
-        same_units = (source.std / target.std).log().abs().max() < 0.3  # a test on few images could miss even this
-        if same_units and alike(torch.abs, replace(source, std=target.std)):  # in contrast
+        contrasts = means(torch.abs, replace(source, std=target.std))
+        if (source.std / target.std).log().abs().max() < 0.3 and not interpolants.differ(*contrasts):
             source = replace(source, std=target.std)
-            codec = replace(codec, keeps_brightness=alike(torch.clone, target))
-        codec = replace(codec, keeps_tails=alike(lambda x: F.relu(x.abs() - LINEAR_RANGE), source))
+            codec = replace(codec, keeps_brightness=not interpolants.differ(*means(torch.clone, target)))
+        tails = means(lambda x: F.relu(x.abs() - LINEAR_RANGE), source)
+        less, more = sorted(float(x.nanmean()) for x in tails)
+        codec = replace(codec, keeps_tails=more <= 3 * less and not interpolants.differ(*tails))
     return replace(codec, scales={"source": source, "target": target})
 
 

@@ -149,7 +149,7 @@ class Config:
 
     init: str | None = option(None, "start from this run's weights and autoencoder", metavar="RUN")
     steps: int = option(
-        2400, f"the flow's steps in both stages (default: {SAFEGUARDED_STEPS}; 2400 with --plain)", type=COUNT
+        2400, f"the flow's steps in both stages (default: {SAFEGUARDED_STEPS}; 2400 without safeguards)", type=COUNT
     )
     epochs: int | None = option(None, "passes over the targets, in place of --steps", type=COUNT)
     width: int | None = option(

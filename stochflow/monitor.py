@@ -12,7 +12,7 @@ from stochflow.plots import COLUMNS as COLUMNS  # how many images a picture show
 
 
 def announce(config: Config, method: str, run: Path, checkpoint: Checkpoint) -> None:
-    """Print the run's folder, whether it is finished and, for a flow, its injections and coupling."""
+    """Print the run's folder, whether it is finished and, for a flow, its injections, coupling and safeguards."""
     gamma, stage_one_steps = f"{config.gamma} at a = {config.gamma_scale:g}", checkpoint["stage_one"]
     print(f"Run: {run}")
     if checkpoint["step"] == config.steps:
@@ -24,7 +24,8 @@ def announce(config: Config, method: str, run: Path, checkpoint: Checkpoint) -> 
     print("  two-stage training:", two_stage if stage_one_steps else "off")
     print("  source noise:      ", f"{config.source_noise:g}" if config.source_noise else "off")
     print("  interpolant noise: ", gamma if config.gamma_scale else "off")
-    print("  coupling:          ", config.coupling, flush=True)
+    print("  coupling:          ", config.coupling)
+    print("  safeguards:        ", "on" if config.safeguards else "off", flush=True)
 
 
 def announce_network(model: nn.Module) -> None:

@@ -50,15 +50,25 @@ class Scale:
         return Scale(*(devices.send(x, device) for x in vars(self).values()))
 
 
-def fit_scale(summary: Tensor, black_white: Tensor | None = None) -> Scale:
-    """Zero mean and unit variance; or, as published autoencoders expect, `black_white` at -1 and 1."""
+def core_of(values: Tensor) -> Tensor:
+    """The values, held between their 1st and 99th percentiles."""
+    return values.clamp(values.quantile(0.01), values.quantile(0.99))
+
+
+def fit_scale(summary: Tensor, black_white: Tensor | None = None, unfiltered: Tensor | None = None) -> Scale:
+    """Zero mean and unit variance; or, as published autoencoders expect, `black_white` at -1 and 1.
+
+    If the pixels have passed a filter, `unfiltered` is their summary from before.
+    """
     rows = []
     for number, values in enumerate(map(valid, summary)):
         if len(values) == 0:
             raise UserError(f"channel {number} is no-data in all the training images. Leave it out with --bands.")
-        core = values.clamp(values.quantile(0.01), values.quantile(0.99))  # hot pixels must not set the scale
+        core = core_of(values)  # hot pixels must not set the scale
         # A few spots on an empty field have a constant core; a constant channel has no scale at all.
         mean, std = float(core.mean()), next((float(v.std()) for v in (core, values) if v.max() > v.min()), 1.0)
+        if unfiltered is not None and core_of(valid(unfiltered[number])).std() == 0 < values.std():
+            std = float(values.std())  # the filter's faint ripples on that empty field are no core
         if black_white is not None:
             black, white = black_white[:, number].flatten().tolist()
             mean, std = (white + black) / 2, (white - black) / 2

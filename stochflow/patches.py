@@ -90,8 +90,7 @@ def is_sparse(images: Images) -> bool:
     """
     summary = images.spread(256).summary
     bands = [values for values in map(normalisation.valid, summary) if len(values) > 1]
-    cores = [values.clamp(values.quantile(0.01), values.quantile(0.99)) for values in bands]
-    return any(values.var() > 2 * core.var() for values, core in zip(bands, cores, strict=True))
+    return any(values.var() > 2 * normalisation.core_of(values).var() for values in bands)
 
 
 def cut_split(name: str, split: Split, stores: dict[str, Store], side: int, strip_side: int) -> Split:

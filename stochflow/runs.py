@@ -55,16 +55,19 @@ class Run:
         """How many channels both sides' images are given, since a flow keeps its dimension."""
         return autoencoders.channels_for(self.vae_choice, self.dataset["train"])
 
-    def fit_scale(self, side: str, pixels: Tensor | None = None) -> Scale:
-        """The normalisation of a side's training images, or of `pixels` in their place.
+    def fit_scale(self, side: str, filtered: Tensor | None = None) -> Scale:
+        """The normalisation of a side's training images, or of a batch of them that was `filtered`.
 
         Under --invert, that of the sources turns dark into bright.
         """
         images = self.dataset["train"][side]
         sensor = images.recipe.span
         span = normalisation.band_ranges(sensor, images.shape[0]) if sensor else images.black_white
-        summary = images.summary if pixels is None else normalisation.summarise([pixels], pixels.numel())
-        scale = normalisation.fit_scale(summary, span if self.signed else None)
+        if filtered is None:
+            scale = normalisation.fit_scale(images.summary, span if self.signed else None)
+        else:
+            summary = normalisation.summarise([filtered], filtered.numel())
+            scale = normalisation.fit_scale(summary, span if self.signed else None, unfiltered=images.summary)
         return replace(scale, std=-scale.std) if self.config.invert and side == "source" else scale
 
 

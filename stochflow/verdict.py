@@ -70,7 +70,9 @@ def print_verdict(run: Run, split: Split, codec: Codec, trained: Latents, missed
         else:
             answers = {"Closer to the targets than rescaling alone?": closer(*three, unsure)}
             answers["Still like its own source?"] = kept(x["generated"], x["rescaled"])
-        answers["As much light as the targets?"] = light(x["generated"], x["target"])
+        answers["As much light as the targets?"] = light(
+            *(to_signed(pixels[kind], target.black_white) for kind in ("generated", "target"))
+        )
         answers["Overfitted?"] = overfitted(*missed)
         answers["Copied from the training targets?"] = copies(run, codec, pixels, trained)
         print(f"Verdict, from {counts}:", *(f"  {question:44}{text}" for question, text in answers.items()), sep="\n")
@@ -169,7 +171,11 @@ def stray(generated: Tensor, sources: Tensor) -> float:
 
 
 def light(generated: Tensor, target: Tensor) -> str:
-    """Whether outputs in [-1, 1] have about the targets' light above their median, and as many saturated pixels."""
+    """Whether outputs have about the targets' light above their median, and as many pixels at white, which is 1.
+
+    What lies beyond white counts by its logarithm, or the sum would only tell which set had the brightest star.
+    """
+    generated, target = (x.clamp(max=1) + F.relu(x - 1).log1p() for x in (generated, target))
     ground = target.transpose(0, 1).flatten(1).nanmedian(dim=1).values[:, None, None]
     lights = [(x - ground).clamp(min=0).nanmean(dim=(1, 2, 3)).nan_to_num() for x in (generated, target)]
     whites = [(x >= 1).float().mean(dim=(1, 2, 3)) for x in (generated, target)]

@@ -79,6 +79,7 @@ def test_lost_light_and_saturation_are_noticed():
 
     assert verdict.light(fields(1.5), fields(1.5)).startswith("yes")
     assert verdict.light(fields(0.3), fields(1.5)).startswith("no")
+    assert verdict.light(fields(3), fields(50)).startswith("no")
     assert verdict.light(fields(2).clamp(max=1), fields(1.7)).startswith("no")
 
 

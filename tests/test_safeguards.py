@@ -99,6 +99,26 @@ def test_a_blur_is_made_without_the_network_and_reversed(tmp_path):
     assert (untrained(root, "--plain")(x) - soft(x)).std() > 0.8 * change
 
 
+def test_spots_on_an_exactly_black_ground_keep_their_light(tmp_path):
+    def spot(rng, sigma):
+        x = np.zeros((96, 96))
+        x[tuple(rng.integers(10, 86, size=2))] = rng.uniform(500, 1000)
+        return ndimage.gaussian_filter(x, sigma)[..., None].astype("f4")
+
+    flow = untrained(make_floats(tmp_path / "data", lambda rng: spot(rng, 0.6), lambda rng, _: spot(rng, 1), train=40))
+    x = spot(np.random.default_rng(1), 0.6)
+    assert flow.codec.kernel is not None and flow(x).sum() == pytest.approx(x.sum(), rel=0.2)
+
+
+def test_a_few_hot_pixels_that_only_the_sources_have_do_not_go_around_the_flow(tmp_path):
+    root = make_floats(tmp_path / "data", scene, lambda rng, _: scene(rng), train=40)
+    for path in sorted(root.glob("trainA/*"))[:4]:
+        image = np.load(path)
+        image[3, 3] += 5000
+        np.save(path, image)
+    assert not untrained(root, "--nodata", "none").codec.keeps_tails
+
+
 @pytest.mark.parametrize("in_both", [True, False])
 def test_extreme_values_go_around_the_flow_only_if_both_domains_have_them(in_both, tmp_path):
     def field(rng, spot=True):
@@ -156,7 +176,7 @@ def test_fewer_images_get_more_views_and_more_decay_unless_it_is_given():
 def test_the_papers_methods_have_no_safeguards():
     without = [{"data": name} for name in tasks.TASKS if name not in ("galaxies", "shapes")]
     without += [{"data": "x", "paired": True}, {"data": "x", "coupling": "independent"}, {"data": "x", "plain": True}]
-    without += [{"data": "bbbc", "coupling": "grouped"}]
+    without += [{"data": "bbbc", "coupling": "grouped"}, {"data": "spacenet6", "coupling": "ot"}]
     assert not any(tasks.configure(flags).safeguards for flags in without)
     assert all(tasks.configure({"data": "x", "coupling": name}).safeguards for name in ("ot", "grouped"))
 

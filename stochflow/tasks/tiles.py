@@ -21,7 +21,7 @@ from stochflow.transforms import Loaded
 FLOWEO: dict[str, Any] = {
     # From the paper's appendix. 200,000 steps is what it gives every other method.
     "coupling": "paired", "two_stage": 0.0, "source_noise": 0.0, "gamma_scale": 0.0, "vae": "taesd3",
-    "solver": "euler", "solver_steps": 50, "kappa": 10.0, "batch": 256, "steps": 200_000,
+    "solver": "euler", "solver_steps": 50, "kappa": 10.0, "batch": 256, "steps": 200_000, "plain": True,
     # Not known to us.
     "times": "uniform", "lr": 1e-4, "width": 192, "weight_decay": 0.01, "save_every": 2000,
 }  # fmt: skip
