@@ -127,13 +127,15 @@ def match_domains(run: runs.Run, codec: Codec) -> Codec:
 
     # A test on few images, or of rare values, can miss even a large difference. So each has a plain bound beside it.
     if x0.shape[1] == x1.shape[1]:
-        contrasts = means(torch.abs, replace(source, std=target.std))
+        contrasts = means(torch.square, replace(source, std=target.std))
         if (source.std / target.std).log().abs().max() < 0.3 and not interpolants.differ(*contrasts):
             source = replace(source, std=target.std)
             codec = replace(codec, keeps_brightness=not interpolants.differ(*means(torch.clone, target)))
         tails = means(lambda x: F.relu(x.abs() - LINEAR_RANGE), source)
         less, more = sorted(float(x.nanmean()) for x in tails)
         codec = replace(codec, keeps_tails=more <= 3 * less and not interpolants.differ(*tails))
+        if more > 1e-3:  # a few bright objects make the means, whose difference would then only move the empty ground
+            codec = replace(codec, keeps_brightness=False)
     return replace(codec, scales={"source": source, "target": target})
 
 

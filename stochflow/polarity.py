@@ -47,7 +47,7 @@ def matches_when_negated(train: Split) -> bool:
     a, b = asymmetries(train["source"]), asymmetries(train["target"])
     standard_error = (a.var(dim=0) / len(a) + b.var(dim=0) / len(b)).sqrt()
     apart, negated = (((a.mean(0) - sign * b.mean(0)) / standard_error).square().mean().sqrt() for sign in (1, -1))
-    return bool(apart > 4 and negated < apart / 4)
+    return bool(apart > 4 and negated < max(1.5, float(apart) / 6))  # chance alone gives about 1
 
 
 def refuse_opposite(train: Split) -> None:
