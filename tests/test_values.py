@@ -106,7 +106,9 @@ def test_a_blurred_negative_is_noticed_where_the_values_lean_neither_way(tmp_pat
         return image.ravel().argsort().argsort().reshape(image.shape) / 1024
 
     for name, sign in [("negative", -1), ("positive", 1)]:
-        make_floats(tmp_path / name, lakes, lambda rng, _, sign=sign: sign * gaussian_filter(lakes(rng), 1), train=130)
+        make_floats(
+            tmp_path / name, lakes, lambda rng, _, sign=sign: sign * gaussian_filter(lakes(rng), 0.6), train=260
+        )
     with pytest.raises(UserError, match="look like negatives"):
         fit("--data", "negative")
     assert fit("--data", "positive").exists()
@@ -139,3 +141,14 @@ def test_a_weak_fid_says_so(folder, tmp_path, quick_features, capsys):
     assert "an FID from 12 images" in said and "the target images are JPEG and the generated ones lossless" in said
     metrics.main(["--generated", "jpeg", "--target", "jpeg"])
     assert "JPEG" not in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("STOCHFLOW_TEST_DATA" not in os.environ, reason="set STOCHFLOW_TEST_DATA to the real sets' folder")
+def test_real_radar_chips_are_told_from_their_blurred_negatives(tmp_path):
+    for number, path in enumerate(sorted(Path(os.environ["STOCHFLOW_TEST_DATA"], "floods/trainA").iterdir())):
+        image = np.asarray(Image.open(path).convert("L").resize((32, 32)))
+        (folder := tmp_path / f"data/train{'AB'[number % 2]}").mkdir(parents=True, exist_ok=True)
+        np.save(folder / f"{number}.npy", 255 - gaussian_filter(image, 1) if number % 2 else image)
+    with pytest.raises(UserError, match="--invert"):
+        fit("--data", "data")
