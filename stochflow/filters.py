@@ -31,9 +31,8 @@ def convolve(x: Tensor, kernel: Tensor) -> Tensor:
     missing = x.isnan()
     if x.is_cpu and not missing.any():  # the usual case. A GPU would have to be waited for.
         return plain(x)
-    return plain(x.masked_fill(missing, 0)) + x * plain(
-        missing.float()
-    )  # a missing neighbour counts as the pixel itself
+    # A missing neighbour counts as the pixel itself.
+    return plain(x.masked_fill(missing, 0)) + x * plain(missing.float())
 
 
 def deconvolve(x: Tensor, kernel: Tensor) -> Tensor:

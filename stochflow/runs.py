@@ -63,11 +63,10 @@ class Run:
         images = self.dataset["train"][side]
         sensor = images.recipe.span
         span = normalisation.band_ranges(sensor, images.shape[0]) if sensor else images.black_white
-        if filtered is None:
-            scale = normalisation.fit_scale(images.summary, span if self.signed else None)
-        else:
-            summary = normalisation.summarise([filtered], filtered.numel())
-            scale = normalisation.fit_scale(summary, span if self.signed else None, unfiltered=images.summary)
+        summary, unfiltered = images.summary, None
+        if filtered is not None:
+            summary, unfiltered = normalisation.summarise([filtered], filtered.numel()), images.summary
+        scale = normalisation.fit_scale(summary, span if self.signed else None, unfiltered)
         return replace(scale, std=-scale.std) if self.config.invert and side == "source" else scale
 
 

@@ -52,11 +52,10 @@ def print_verdict(run: Run, split: Split, codec: Codec, trained: Latents, missed
     scales = None if run.signed else {side: run.fit_scale(side) for side in ("source", "target")}
     sets = split | {"rescaled": rescaled(split["source"], target, scales)}
     pixels = {kind: rounded(images.pixels(), images.dtype) for kind, images in sets.items()}
-    x = {kind: to_signed(pixels[kind], target.black_white).clamp(-1, 1) for kind in sets if kind != "source"}
-    counts, fewer = (
-        f"{len(split['source'])} validation sources and {len(target)} targets",
-        min(map(len, split.values())),
-    )
+    signed = {kind: to_signed(pixels[kind], target.black_white) for kind in sets if kind != "source"}
+    x = {kind: images.clamp(-1, 1) for kind, images in signed.items()}
+    counts = f"{len(split['source'])} validation sources and {len(target)} targets"
+    fewer = min(len(split["source"]), len(target))
     if not (split["source"].unseen() and target.unseen()):
         print("No verdict: the validation images of one side are all training images too.")
     elif fewer < FEWEST:
@@ -70,9 +69,7 @@ def print_verdict(run: Run, split: Split, codec: Codec, trained: Latents, missed
         else:
             answers = {"Closer to the targets than rescaling alone?": closer(*three, unsure)}
             answers["Still like its own source?"] = kept(x["generated"], x["rescaled"])
-        answers["As much light as the targets?"] = light(
-            *(to_signed(pixels[kind], target.black_white) for kind in ("generated", "target"))
-        )
+        answers["As much light as the targets?"] = light(signed["generated"], signed["target"])
         answers["Overfitted?"] = overfitted(*missed)
         answers["Copied from the training targets?"] = copies(run, codec, pixels, trained)
         print(f"Verdict, from {counts}:", *(f"  {question:44}{text}" for question, text in answers.items()), sep="\n")
