@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stochflow import devices, latents, loop, optim, outputs, start, tasks, train
-from stochflow.cli import UserError
+from stochflow import UserError, devices, latents, loop, optim, outputs, start, tasks, train
 from stochflow.config import Config
 from stochflow.runs import Run
 

@@ -12,8 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from course.exercises import EXERCISES, PAGES, ROOT
-from stochflow import cli
-from stochflow.cli import UserError
+from stochflow import UserError, cli
 
 # Not tests/ or course/teachers/, which would give answers away, and no history or compiled code.
 COPIED = ["*.py", "*.md", "LICENSE", "pyproject.toml", ".gitignore", "docs/*", "course/*.md", "course/*.ini"]

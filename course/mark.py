@@ -13,8 +13,7 @@ from pathlib import Path
 
 from course.exercises import EXERCISES, SECONDS
 from course.isolated import verdict
-from stochflow import cli, config, storage
-from stochflow.cli import UserError
+from stochflow import UserError, cli, config, storage
 
 
 def marks(submission: Path, seconds: float) -> list[int | str]:

@@ -18,8 +18,7 @@ from typing import Any
 from torch import Tensor
 
 import stochflow
-from stochflow import checkpoints, held_out, metrics, provenance, sample, scored, tasks, train
-from stochflow.cli import UserError
+from stochflow import UserError, checkpoints, held_out, metrics, provenance, sample, scored, tasks, train
 from stochflow.config import INCEPTION, Config
 from stochflow.data import Images, Split
 from stochflow.outputs import RECORD, read_record

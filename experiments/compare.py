@@ -20,8 +20,7 @@ from typing import Any, NamedTuple
 
 from stochflow.floweo import adapt
 
-from stochflow import checkpoints, cli, held_out, image_sets, metrics, plots, privacy, storage, tasks
-from stochflow.cli import UserError
+from stochflow import UserError, checkpoints, cli, held_out, image_sets, metrics, plots, privacy, storage, tasks
 from stochflow.config import Config, number
 from stochflow.outputs import RECORD, read_record
 from stochflow.score_table import controls

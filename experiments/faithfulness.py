@@ -21,8 +21,7 @@ from typing import Any
 
 import torch
 
-from stochflow import cli, data, image_sets, latents, metrics, privacy, sample, start, storage, tasks, train
-from stochflow.cli import UserError
+from stochflow import UserError, cli, data, image_sets, latents, metrics, privacy, sample, start, storage, tasks, train
 from stochflow.config import COUNT, SIDE, Config
 from stochflow.data import Images
 from stochflow.normalisation import to_signed

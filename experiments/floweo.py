@@ -22,8 +22,8 @@ from stochflow.floweo import adapt, report
 from stochflow import interpolants, metrics, sample, train, vae
 
 # isort: split
-from stochflow import autoencoders, checkpoints, cli, held_out, latents, runs, start, storage, tasks
-from stochflow.cli import UserError, note
+from stochflow import UserError, autoencoders, checkpoints, cli, held_out, latents, runs, start, storage, tasks
+from stochflow.cli import note
 from stochflow.score_table import controls
 from stochflow.tasks.tiles import TUNED_DECODER
 

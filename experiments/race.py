@@ -21,8 +21,8 @@ import torch.nn.functional as F
 from stochflow.baselines import command
 from torch import Tensor, nn
 
-from stochflow import cli, devices, latents, metrics, sample, start, tasks, train
-from stochflow.cli import UserError, need
+from stochflow import UserError, cli, devices, latents, metrics, sample, start, tasks, train
+from stochflow.cli import need
 from stochflow.config import number
 
 from . import common

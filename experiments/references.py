@@ -13,8 +13,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from stochflow import checkpoints, cli, held_out, latents, metrics, sample, start, tasks
-from stochflow.cli import UserError
+from stochflow import UserError, checkpoints, cli, held_out, latents, metrics, sample, start, tasks
 from stochflow.transforms import rounded
 
 from . import common

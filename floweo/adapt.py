@@ -23,10 +23,23 @@ from typing import Any
 
 import torch
 
-from stochflow import checkpoints, cli, data, devices, formats, held_out, sample, scored, start, tasks, transforms
+from stochflow import (
+    UserError,
+    checkpoints,
+    cli,
+    data,
+    devices,
+    formats,
+    held_out,
+    sample,
+    scored,
+    start,
+    tasks,
+    transforms,
+)
 from stochflow.checkpoints import Options
 from stochflow.class_labels import assign_to_split
-from stochflow.cli import UserError, note
+from stochflow.cli import note
 from stochflow.config import COUNT
 from stochflow.data import Images
 from stochflow.image_sets import read_folder

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stochflow.cli import UserError, note
+from stochflow import UserError
+from stochflow.cli import note
 from stochflow.data import Images, in_parallel
 from stochflow.nodata import where_missing
 from stochflow.tasks.pairs import scene_key

@@ -13,8 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stochflow import devices, loop, optim, storage, views
-from stochflow.cli import UserError
+from stochflow import UserError, devices, loop, optim, storage, views
 from stochflow.data import Images
 from stochflow.normalisation import fit_scale, normalise
 

@@ -11,9 +11,6 @@ package support them, and never import them.
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stochflow.cli import UserError
-from stochflow.formats import read_image
-
 __all__ = ["UserError", "load", "read_image"]
 __version__ = "0.3.0"
 
@@ -22,6 +19,8 @@ if not Path(__path__[0], "train.py").exists():
     __path__.append(str(Path(__path__[0]).parent))
 
 if TYPE_CHECKING:  # which does not follow __path__
+    import numpy as np
+
     import interpolants as interpolants
     import metrics as metrics
     import sample as sample
@@ -29,6 +28,20 @@ if TYPE_CHECKING:  # which does not follow __path__
     import train as train
     import unet as unet
     import vae as vae
+
+
+class UserError(ValueError):
+    """A problem that the user can mend. Anything else is a bug, and keeps its traceback."""
+
+
+def read_image(path: str | Path, pages: str | None = None) -> "np.ndarray":
+    """A file's image (H, W, C) or stack (N, H, W, C), in its own units. One with no-data is floats, with NaN there.
+
+    `pages` is "bands" or "slices": what the pages of a TIFF or the planes of a cube are, where the file does not say.
+    """
+    from stochflow import formats
+
+    return formats.with_nan(formats.decode(Path(path), pages))
 
 
 def load(run: str | Path) -> "sample.Flow":

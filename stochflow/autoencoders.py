@@ -15,8 +15,7 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
-from stochflow import devices, storage
-from stochflow.cli import UserError
+from stochflow import UserError, devices, storage
 from stochflow.config import Config
 from stochflow.data import Split
 from stochflow.normalisation import Scale, normalise

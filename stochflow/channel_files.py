@@ -9,8 +9,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from stochflow import formats, transforms
-from stochflow.cli import UserError, note
+from stochflow import UserError, formats, transforms
+from stochflow.cli import note
 
 # Some microscopes add to each name an identifier, or the number of the action that took it.
 FILE_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$|A\d\d(?=Z\d+C\d\d$)", re.I)

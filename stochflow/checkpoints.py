@@ -7,8 +7,8 @@ from typing import Any, NotRequired, TypedDict, cast
 
 from torch import Tensor
 
-from stochflow import migrations, provenance, storage
-from stochflow.cli import UserError, note
+from stochflow import UserError, migrations, provenance, storage
+from stochflow.cli import note
 from stochflow.config import Config
 from stochflow.data import Domain
 from stochflow.provenance import Code

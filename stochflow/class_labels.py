@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from stochflow.cli import UserError
+from stochflow import UserError
 from stochflow.data import Images, Split
 from stochflow.storage import seed_from
 

@@ -12,10 +12,7 @@ from types import ModuleType
 from typing import NoReturn
 
 import stochflow
-
-
-class UserError(ValueError):
-    """A problem that the user can mend. Anything else is a bug, and keeps its traceback."""
+from stochflow import UserError
 
 
 class Parser(argparse.ArgumentParser):

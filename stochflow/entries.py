@@ -7,8 +7,7 @@ from pathlib import Path
 
 import torch
 
-from stochflow import channel_files, formats, transforms
-from stochflow.cli import UserError
+from stochflow import UserError, channel_files, formats, transforms
 from stochflow.data import Recipe
 from stochflow.listing import find_images, tagged
 from stochflow.survey import Entry, require_aligned

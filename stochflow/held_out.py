@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stochflow import storage
-from stochflow.cli import UserError, note
+from stochflow import UserError, storage
+from stochflow.cli import note
 from stochflow.data import Dataset, Images, Recipe, Split
 from stochflow.formats.npy import PARSING
 

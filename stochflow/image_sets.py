@@ -9,8 +9,8 @@ from statistics import median_low
 
 from torch import Tensor
 
-from stochflow import transforms
-from stochflow.cli import UserError, note
+from stochflow import UserError, transforms
+from stochflow.cli import note
 from stochflow.data import Dataset, Images, Recipe
 from stochflow.entries import entries_at
 from stochflow.normalisation import summarise, valid

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from torch import nn
 
-from stochflow import checkpoints, runs
+from stochflow import UserError, checkpoints, runs
 from stochflow.checkpoints import Checkpoint
-from stochflow.cli import UserError
 from stochflow.config import Config
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from stochflow import formats, image_sets, survey, transforms, units
-from stochflow.cli import UserError, note
+from stochflow import UserError, formats, image_sets, survey, transforms, units
+from stochflow.cli import note
 from stochflow.config import nodata_codes
 from stochflow.data import Domain, Images
 from stochflow.entries import entries_at, half_of

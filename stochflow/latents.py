@@ -19,9 +19,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from stochflow import class_labels, devices, filters, nodata, storage, views
+from stochflow import UserError, class_labels, devices, filters, nodata, storage, views
 from stochflow.checkpoints import Checkpoint, CodecState
-from stochflow.cli import UserError
 from stochflow.data import Images, Patches, Split, in_memory
 from stochflow.normalisation import Scale, denormalise, normalise, tails_of
 from stochflow.transforms import repeat_channels

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from stochflow import formats
-from stochflow.cli import UserError, note
+from stochflow import UserError, formats
+from stochflow.cli import note
 
 CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"}  # and every name that starts with a dot
 

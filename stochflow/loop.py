@@ -18,8 +18,8 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from stochflow import checkpoints, processes, storage
-from stochflow.cli import UserError, note
+from stochflow import UserError, checkpoints, processes, storage
+from stochflow.cli import note
 from stochflow.runs import Run, write_log
 from stochflow.storage import seed_from
 

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stochflow import held_out, tasks
-from stochflow.cli import UserError
+from stochflow import UserError, held_out, tasks
 from stochflow.config import Config
 from stochflow.data import Domain, Recipe
 from stochflow.normalisation import band_ranges

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stochflow.cli import UserError
+from stochflow import UserError
 
 USUAL_CODES = (-999, -9999, -99999, -32767, -32768, 9999, 32767, 65535)
 FAR, REPEATED = 4, 4  # a code lies this many times the other values' range away from them, in this many pixels or more

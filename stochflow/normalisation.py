@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stochflow import devices
-from stochflow.cli import UserError
+from stochflow import UserError, devices
 
 LINEAR_RANGE = 8.0  # standard deviations; values farther out are compressed
 LARGEST = torch.finfo(torch.float32).max

@@ -27,9 +27,9 @@ from filelock import FileLock
 from torch import Tensor
 from tqdm import tqdm
 
-from stochflow import privacy, transforms
+from stochflow import UserError, privacy, transforms
 from stochflow.checkpoints import OPTIONS_FILE
-from stochflow.cli import UserError, command, note
+from stochflow.cli import command, note
 from stochflow.data import Domain, Images, Split
 from stochflow.formats import viewable, with_nan, write_image
 from stochflow.listing import output_names

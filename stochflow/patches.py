@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stochflow import normalisation, pixel_store, transforms
-from stochflow.cli import UserError, note
+from stochflow import UserError, normalisation, pixel_store, transforms
+from stochflow.cli import note
 from stochflow.config import Config
 from stochflow.data import Dataset, Images, Patches, Split
 from stochflow.listing import tagged

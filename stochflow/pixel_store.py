@@ -15,8 +15,7 @@ from filelock import FileLock
 from torch import Tensor
 from tqdm import tqdm
 
-from stochflow import storage, transforms
-from stochflow.cli import UserError
+from stochflow import UserError, storage, transforms
 from stochflow.data import Images, in_parallel
 
 KEPT_BYTES = 2**27  # of one set may stay in memory

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stochflow.cli import UserError
+from stochflow import UserError
 from stochflow.data import Images, Split
 from stochflow.latents import affordable
 from stochflow.normalisation import valid

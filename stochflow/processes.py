@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from stochflow.cli import UserError
+from stochflow import UserError
 
 PATIENCE = timedelta(days=7)  # the others wait while the first process trains the autoencoder
 

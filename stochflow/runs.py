@@ -16,10 +16,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from stochflow import autoencoders, checkpoints, held_out, normalisation, storage
+from stochflow import UserError, autoencoders, checkpoints, held_out, normalisation, storage
 from stochflow.autoencoders import SavedAutoencoder
 from stochflow.checkpoints import OPTIONS_FILE, Checkpoint, Options
-from stochflow.cli import UserError
 from stochflow.config import Config
 from stochflow.data import Dataset, Split
 from stochflow.normalisation import Scale

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from stochflow.cli import Parser, UserError
+from stochflow import UserError
+from stochflow.cli import Parser
 from stochflow.config import AMOUNT, CHANNEL_FILES, COUNT, PAGES, nodata_value, number
 
 NUMBERS = {"steps": COUNT, "kappa": AMOUNT, "seed": number(int, 0), "noise": AMOUNT, "guidance": AMOUNT}

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from stochflow import devices, formats, image_sets, transforms
-from stochflow.cli import Parser, UserError, note
+from stochflow import UserError, devices, formats, image_sets, transforms
+from stochflow.cli import Parser, note
 from stochflow.config import INCEPTION, PAGES, nodata_codes, nodata_value
 from stochflow.data import Images
 from stochflow.listing import output_names

@@ -8,9 +8,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stochflow import autoencoders, checkpoints, held_out, initial_weights, monitor, privacy, processes, runs, tasks
+from stochflow import (
+    UserError,
+    autoencoders,
+    checkpoints,
+    held_out,
+    initial_weights,
+    monitor,
+    privacy,
+    processes,
+    runs,
+    tasks,
+)
 from stochflow.checkpoints import Checkpoint, Options
-from stochflow.cli import UserError, note
+from stochflow.cli import note
 from stochflow.config import Config
 from stochflow.data import Dataset, Split
 from stochflow.migrations import recover_carved

@@ -16,7 +16,8 @@ import numpy as np
 import torch
 from filelock import FileLock
 
-from stochflow.cli import UserError, note
+from stochflow import UserError
+from stochflow.cli import note
 
 
 @contextmanager

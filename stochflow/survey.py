@@ -16,8 +16,7 @@ import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
-from stochflow import data, formats, nodata, storage, transforms
-from stochflow.cli import UserError
+from stochflow import UserError, data, formats, nodata, storage, transforms
 from stochflow.data import Recipe
 from stochflow.transforms import Loaded, centre_square, depth, is_gray
 

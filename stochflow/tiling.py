@@ -20,8 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from stochflow import devices, transforms
-from stochflow.cli import UserError
+from stochflow import UserError, devices, transforms
 from stochflow.data import Domain, Images, Place, in_memory
 from stochflow.nodata import where_missing
 from stochflow.storage import seed_from

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stochflow.cli import UserError
+from stochflow import UserError
 from stochflow.formats import decode
 
 MOST_PANELS = 5

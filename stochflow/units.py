@@ -6,8 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from stochflow import formats, survey
-from stochflow.cli import UserError
+from stochflow import UserError, formats, survey
 from stochflow.data import Domain
 
 ALIKE = 1.1  # sizes that differ by less than this factor are the same

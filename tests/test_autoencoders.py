@@ -11,13 +11,13 @@ from conftest import ORACLES, fit, make_folder, stop_after
 from stochflow.vae import Autoencoder, build, load_or_train
 
 from stochflow import (
+    UserError,
     autoencoders,
     latents,
     runs,
     sample,
     storage,
 )
-from stochflow.cli import UserError
 from stochflow.config import Config
 from stochflow.pretrained import fine_tuning, weights
 from stochflow.pretrained.lpips import LPIPS

@@ -7,8 +7,7 @@ from stochflow.baselines import ddib, sdedit
 from stochflow.sample import Flow, Sampler
 from test_classes import make_classes
 
-from stochflow import checkpoints, read_image, sample
-from stochflow.cli import UserError
+from stochflow import UserError, checkpoints, read_image, sample
 
 MEANS, STDS = torch.tensor([0.0, 2.0, -1.0]), torch.tensor([1.0, 1.5, 0.5])  # by label
 TARGET, SOURCE = torch.full((20_000,), 1), torch.full((20_000,), 2)

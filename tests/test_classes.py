@@ -11,6 +11,7 @@ import torch
 from conftest import fit, save_png, scores
 
 from stochflow import (
+    UserError,
     checkpoints,
     class_labels,
     data,
@@ -23,7 +24,6 @@ from stochflow import (
     tasks,
     train,
 )
-from stochflow.cli import UserError
 
 
 def make_classes(root, count=24):

@@ -16,8 +16,7 @@ from course import __main__ as course
 from course import lab, test_marks
 from course.exercises import EXERCISES, PAGES
 from course.gaussians import exact_fields
-from stochflow import interpolants, metrics, sample
-from stochflow.cli import UserError
+from stochflow import UserError, interpolants, metrics, sample
 
 MISTAKES = [
     ("1.1", "1 - t, -torch", "1 - t, torch"),

@@ -14,7 +14,7 @@ from conftest import ROOT, contents
 from course import __main__ as course
 from course import isolated, loading, mark
 from course.exercises import EXERCISES
-from stochflow.cli import UserError
+from stochflow import UserError
 
 # The new bodies of some functions, and what the teacher's table says of their exercises.
 SPOILED = {

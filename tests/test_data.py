@@ -9,8 +9,7 @@ import torch
 from conftest import CASES, make_folder, save_png
 from PIL import Image
 
-from stochflow import inputs, listing, normalisation, tasks, transforms
-from stochflow.cli import UserError
+from stochflow import UserError, inputs, listing, normalisation, tasks, transforms
 from stochflow.tasks import galaxies
 
 

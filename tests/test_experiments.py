@@ -9,8 +9,7 @@ from conftest import TINY, make_folder, make_pairs
 from stochflow.experiments import ablation, bench, budget, common, compare, race
 from stochflow.floweo import adapt, predictor
 
-from stochflow import checkpoints, data, tasks, train
-from stochflow.cli import UserError
+from stochflow import UserError, checkpoints, data, tasks, train
 
 
 def test_options_survive_being_typed():

@@ -13,8 +13,7 @@ from stochflow.experiments import floweo as ablations
 from stochflow.floweo import accuracy, adapt, answers, predictor
 from stochflow.sample import Flow, Sampler
 
-from stochflow import checkpoints, data, read_image, sample, tasks
-from stochflow.cli import UserError
+from stochflow import UserError, checkpoints, data, read_image, sample, tasks
 from stochflow.tasks import galaxies, pairs, rivers
 
 

@@ -15,8 +15,7 @@ from conftest import scores
 from stochflow.floweo import adapt
 from test_published_tasks import load
 
-from stochflow import sample, tasks, train
-from stochflow.cli import UserError
+from stochflow import UserError, sample, tasks, train
 from stochflow.tasks import reben, sen1floods11, shapes, spacenet6, spacenet8, tiles
 
 NAMES = ["sen1floods11", "spacenet6", "spacenet8", "reben"]

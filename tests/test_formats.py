@@ -12,8 +12,7 @@ import torch
 from conftest import CASES, FILE_CASES
 from PIL import Image, ImageOps
 
-from stochflow import formats, read_image
-from stochflow.cli import UserError
+from stochflow import UserError, formats, read_image
 from stochflow.transforms import to_array
 
 EXPECTED = json.loads((CASES / "expected.json").read_text("utf-8"))

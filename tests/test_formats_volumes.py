@@ -238,7 +238,7 @@ def random_output(rng, slices):
 
 
 def test_whatever_is_written_reads_back_equal(monkeypatch):
-    monkeypatch.setattr(arrays, "STRIP_VALUES", 1000)  # so that small images have several strips
+    monkeypatch.setattr(arrays, "CHUNK_VALUES", 1000)  # so that small images have several chunks
     rng = np.random.default_rng(0)
     tifffile.imwrite("b.ome.tif", noise(2, 3, 2, 9, 7), metadata={"axes": "ZCTYX"})
     tifffile.imwrite("rgb.tif", noise(9, 7, 3, dtype="uint8"), imagej=True)

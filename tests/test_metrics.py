@@ -14,8 +14,7 @@ from conftest import ORACLES, fit, save_png, scores
 from stochflow.experiments import references
 from stochflow.metrics import fid, kid, matched, psnr, ssim
 
-from stochflow import metrics, read_image, sample, storage
-from stochflow.cli import UserError
+from stochflow import UserError, metrics, read_image, sample, storage
 from stochflow.pretrained import weights
 from stochflow.tasks import galaxies
 

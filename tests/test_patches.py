@@ -11,8 +11,7 @@ from stochflow.floweo import answers
 from test_classes import make_classes
 
 import stochflow
-from stochflow import checkpoints, latents, patches, pixel_store, read_image, sample, start, tasks, train
-from stochflow.cli import UserError
+from stochflow import UserError, checkpoints, latents, patches, pixel_store, read_image, sample, start, tasks, train
 from stochflow.config import Config
 
 

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from conftest import contents, make_folder, save_png, stop_after
 from stochflow.baselines import adversarial, bridge, cyclegan, networks, pix2pix, pixels, stegogan, unsb
 
-from stochflow import checkpoints, read_image
-from stochflow.cli import UserError
+from stochflow import UserError, checkpoints, read_image
 
 METHODS = {"pix2pix": pix2pix, "cyclegan": cyclegan, "stegogan": stegogan, "unsb": unsb, "bridge": bridge}
 SHIFT = np.array([70, 0, -70])

@@ -12,8 +12,7 @@ import torch
 from conftest import ROOT, TINY, fit
 from test_classes import make_classes
 
-from stochflow import checkpoints, devices, processes, train
-from stochflow.cli import UserError
+from stochflow import UserError, checkpoints, devices, processes, train
 
 FLAGS = ["--classes", "--two-stage", "0.3", "--batch", "8"]
 

@@ -11,8 +11,7 @@ import torch
 from conftest import contents, scores
 from stochflow.vae import Autoencoder
 
-from stochflow import checkpoints, devices, sample, tasks, train, unet
-from stochflow.cli import UserError
+from stochflow import UserError, checkpoints, devices, sample, tasks, train, unet
 from stochflow.tasks import published, yosemite
 
 PAPER = {  # epochs, autoencoder, whether it is trained, and the side

@@ -17,8 +17,7 @@ from conftest import ROOT, TINY, TRAINED_VAE, contents, fit, make_folder, save_p
 from filelock import FileLock
 
 import stochflow
-from stochflow import checkpoints, interpolants, provenance, runs, sample, storage, tasks, train
-from stochflow.cli import UserError
+from stochflow import UserError, checkpoints, interpolants, provenance, runs, sample, storage, tasks, train
 
 
 def state(run):

@@ -8,8 +8,7 @@ import tifffile
 from conftest import CASES, TRAINED_VAE, contents, fit, make_folder, save_png, stop_after
 from PIL import Image
 
-from stochflow import read_image, sample, tasks
-from stochflow.cli import UserError
+from stochflow import UserError, read_image, sample, tasks
 
 
 def translate(run, *arguments, out="out"):

@@ -8,8 +8,7 @@ from conftest import ORACLES
 from scipy import stats
 from scipy.spatial.distance import cdist
 
-from stochflow import interpolants, sample, shells
-from stochflow.cli import UserError
+from stochflow import UserError, interpolants, sample, shells
 
 
 @pytest.mark.parametrize("scale", [0.1, 0.3])

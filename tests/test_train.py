@@ -5,8 +5,20 @@ import pytest
 import torch
 from conftest import TRAINED_VAE, fit, numbered, save_png
 
-from stochflow import checkpoints, data, devices, interpolants, latents, read_image, sample, start, tasks, train, vae
-from stochflow.cli import UserError
+from stochflow import (
+    UserError,
+    checkpoints,
+    data,
+    devices,
+    interpolants,
+    latents,
+    read_image,
+    sample,
+    start,
+    tasks,
+    train,
+    vae,
+)
 from stochflow.config import Config
 from stochflow.normalisation import Scale
 

@@ -15,7 +15,7 @@ from threading import Lock
 
 import numpy as np
 
-from stochflow.cli import UserError
+from stochflow import UserError
 from stochflow.formats import dicom, fits, gdal, nifti, npy, pictures, tiff, tiff_output
 from stochflow.formats.arrays import as_numbers, check_bands, pick_bands, with_nan
 from stochflow.formats.headers import MAX_BANDS, MAX_PIXELS, MAX_VALUES, Header, Opened, check_size
@@ -24,7 +24,7 @@ from stochflow.formats.pictures import viewable
 
 __all__ = [
     "JPEG", "MAX_BANDS", "MAX_PIXELS", "MAX_VALUES", "SUFFIXES", "Header", "advice", "as_numbers", "check_size",
-    "decode", "header", "is_image", "is_sidecar", "read_image", "read_palette", "sidecars", "stem", "viewable",
+    "decode", "header", "is_image", "is_sidecar", "read_palette", "sidecars", "stem", "viewable",
     "with_nan", "write_image",
 ]  # fmt: skip
 
@@ -43,14 +43,6 @@ FORMATS: dict[str, tuple[Reader, Writer | None]] = {
 OPENING = Lock()
 
 
-def read_image(path: str | Path, pages: str | None = None) -> np.ndarray:
-    """A file's image (H, W, C) or stack (N, H, W, C), in its own units. One with no-data is floats, with NaN there.
-
-    `pages` is "bands" or "slices": what the pages of a TIFF or the planes of a cube are, where the file does not say.
-    """
-    return with_nan(decode(Path(path), pages))
-
-
 def header(path: Path, pages: str | None = None) -> Header:
     """A file's shape and pixel size, without decoding any pixel."""
     with errors_naming(path):
@@ -62,7 +54,7 @@ def decode(
 ) -> np.ma.MaskedArray:
     """A file's image (H, W, C) in physical units, with no-data masked. `bands` picks some of its bands, in any order.
 
-    A stack gives (N, H, W, C), or the slice `index` alone. `pages` is as in `read_image`.
+    A stack gives (N, H, W, C), or the slice `index` alone. See `stochflow.read_image` for `pages`.
     """
     with errors_naming(path):
         file, lock = (open_file(path, pages), Lock()) if index is None else open_stack(path, pages)

@@ -1,35 +1,35 @@
-"""What all formats do to their pixels. Work goes a strip at a time, so that a large image is not held twice."""
+"""What all formats do to their pixels. Work goes in chunks of rows, so that a large image is not held twice."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from stochflow.cli import UserError
+from stochflow import UserError
 
-STRIP_VALUES = 2**22
+CHUNK_VALUES = 2**22
 
 
-def strips(shape: Sequence[int]) -> Iterator[slice]:
+def row_ranges(shape: Sequence[int]) -> Iterator[slice]:
     """Ranges of an array's first axis, of a few million values each."""
-    step = max(1, STRIP_VALUES // max(1, math.prod(shape[1:])))
+    step = max(1, CHUNK_VALUES // max(1, math.prod(shape[1:])))
     return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
 
 
-def from_strips(shape: Sequence[int], read: Callable[[slice], np.ndarray]) -> np.ndarray:
+def from_chunks(shape: Sequence[int], read: Callable[[slice], np.ndarray]) -> np.ndarray:
     """An array of that shape in this machine's byte order, put together from `read(rows)`."""
-    for rows in strips(shape):
-        strip = read(rows)
+    for rows in row_ranges(shape):
+        chunk = read(rows)
         if rows.start == 0:
-            image = np.empty(shape, strip.dtype.newbyteorder("="))
-        image[rows] = strip
+            image = np.empty(shape, chunk.dtype.newbyteorder("="))
+        image[rows] = chunk
     return image
 
 
 def with_mask(image: np.ndarray, missing: Callable[[slice], np.ndarray]) -> np.ma.MaskedArray:
     """The image with `missing(rows)` masked too. No mask is made unless something is missing."""
     before, mask = np.ma.getmask(image), None
-    for rows in strips(image.shape):
+    for rows in row_ranges(image.shape):
         if (found := missing(rows)).any():
             if mask is None:
                 mask = np.zeros(image.shape, bool) if before is np.ma.nomask else np.array(before)
@@ -76,7 +76,7 @@ def calibrated(stored: np.ndarray, coefficients: Sequence[float | np.ndarray]) -
     x, dtype = np.ma.getdata(stored), np.dtype(np.float64 if stored.itemsize == 8 else np.float32)
     values = x.view(dtype) if x.itemsize == dtype.itemsize else np.empty(x.shape, dtype)
     with np.errstate(over="ignore", invalid="ignore"):  # a huge no-data code may overflow under its mask
-        for rows in strips(x.shape):
+        for rows in row_ranges(x.shape):
             values[rows] = sum(c * x[rows].astype(np.float64) ** power for power, c in enumerate(coefficients))
     return np.ma.array(values, mask=np.ma.getmask(stored)) if np.ma.isMaskedArray(stored) else values
 

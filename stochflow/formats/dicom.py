@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from stochflow.cli import need
-from stochflow.formats.arrays import calibrated, from_strips, with_mask
+from stochflow.formats.arrays import calibrated, from_chunks, with_mask
 from stochflow.formats.headers import Header, Opened, pixel_size
 
 
@@ -39,7 +39,7 @@ def open_dicom(path: Path, pages: str | None) -> Opened:
         stored = np.atleast_3d(pydicom.pixels.pixel_array(source, index=index))
         if model == "PALETTE COLOR":
             lookup = pydicom.pixels.apply_color_lut
-            return from_strips(header[1:4], lambda rows: lookup(stored[rows, :, 0], tags)[..., :3])
+            return from_chunks(header[1:4], lambda rows: lookup(stored[rows, :, 0], tags)[..., :3])
         return in_modality_units(stored, tags, index) if gray else stored
 
     return Opened(header, read)
@@ -58,7 +58,7 @@ def in_modality_units(stored: np.ndarray, tags: Any, index: int) -> np.ndarray:
     mirror = -1 if stored.dtype.kind != "u" else 2**tags.BitsStored - 1  # the lowest value plus the highest
     if scaling.get("ModalityLUTSequence"):
         lookup = need("pydicom.pixels", "DICOM").apply_modality_lut
-        looked_up = from_strips(stored.shape, lambda rows: lookup(stored[rows], scaling))
+        looked_up = from_chunks(stored.shape, lambda rows: lookup(stored[rows], scaling))
         image = np.ma.array(looked_up, mask=np.ma.getmask(image))
         mirror = 2 ** scaling.ModalityLUTSequence[0].LUTDescriptor[2] - 1
     if tags.PhotometricInterpretation == "MONOCHROME1":  # the lowest value is white

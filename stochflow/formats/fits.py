@@ -11,9 +11,9 @@ import numpy as np
 
 from stochflow.cli import need
 from stochflow.formats import packed
-from stochflow.formats.arrays import calibrated, from_strips, without_value
+from stochflow.formats.arrays import calibrated, from_chunks, without_value
 from stochflow.formats.headers import Opened, header_of, page_axis, slice_key
-from stochflow.formats.planes import Axes, nodata_code, slice_axes, stored_strips
+from stochflow.formats.planes import Axes, nodata_code, slice_axes, stored_chunks
 
 AXES = "SFAXES"  # our own keyword, as FITS has none that tells channels from slices
 # Keywords that describe the input's layout or values, or that point to its other extensions.
@@ -66,12 +66,12 @@ def open_fits(path: Path, pages: str | None) -> Opened:
         planes = list(product(*(range(n)[part] for n, part in zip(shape[:-2], key, strict=False))))
         with contents() as file, fits.open(file, memmap=False, do_not_scale_image_data=True) as units:
 
-            def strip(rows: slice) -> np.ndarray:
+            def chunk(rows: slice) -> np.ndarray:
                 from_bottom = slice(header.height - rows.stop, header.height - rows.start)
                 parts = [units[number].section[(*plane, from_bottom)].reshape(-1, header.width) for plane in planes]
                 return np.dstack(parts)[::-1]
 
-            stored = from_strips(header[1:4], strip)
+            stored = from_chunks(header[1:4], chunk)
         image = without_value(stored, cards.get("BLANK") if bits > 0 else None)
         if bits > 8 and (zero, scale) == (2 ** (bits - 1), 1):  # FITS's way to store unsigned integers
             stored ^= np.iinfo(stored.dtype).min
@@ -116,8 +116,8 @@ def write_fits(base: Path, image: np.ndarray, like: Path, pages: str | None) -> 
         zoom_wcs(cards, {1: shape[-1] / image.shape[-2], 2: shape[-2] / image.shape[-3]})
     path.unlink(missing_ok=True)  # astropy would append to it
     with fits.StreamingHDU(str(path.absolute()), cards) as file:
-        for strip in stored_strips(image[..., ::-1, :, :], axes, dtype, code):
-            file.write((strip ^ dtype.type(zero)).view(f"i{dtype.itemsize}") if zero else strip)
+        for chunk in stored_chunks(image[..., ::-1, :, :], axes, dtype, code):
+            file.write((chunk ^ dtype.type(zero)).view(f"i{dtype.itemsize}") if zero else chunk)
     return path
 
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from stochflow.cli import need, printable
 from stochflow.formats.alpha import AlphaTag, Take, measured_bands
-from stochflow.formats.arrays import calibrated, equals, strips, with_mask
+from stochflow.formats.arrays import calibrated, equals, row_ranges, with_mask
 from stochflow.formats.headers import Header, Opened, pixel_size
 from stochflow.formats.names import format_of, sidecars
 
@@ -155,7 +155,7 @@ def georeference(path: Path, like: Raster, orientation: int, missing: np.ndarray
         for key, value in place.items():
             setattr(file, key, value)
         if missing is not None:
-            for rows in strips(missing.shape):
+            for rows in row_ranges(missing.shape):
                 file.write_mask(~missing[rows], window=rasterio.windows.Window.from_slices(rows, (0, file.width)))
 
 

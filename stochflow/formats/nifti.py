@@ -9,9 +9,9 @@ import numpy as np
 
 from stochflow.cli import need
 from stochflow.formats import packed
-from stochflow.formats.arrays import calibrated, from_strips
+from stochflow.formats.arrays import calibrated, from_chunks
 from stochflow.formats.headers import Opened, header_of, pixel_size
-from stochflow.formats.planes import slice_axes, stored_strips
+from stochflow.formats.planes import slice_axes, stored_chunks
 
 METRES = {1: 1, 2: 1e-3, 3: 1e-6}  # by the code of the unit
 NIFTI1_LONGEST = 32767
@@ -46,7 +46,7 @@ def open_nifti(path: Path, pages: str | None) -> Opened:
         with contents() as file:
             volume = need("nibabel", "NIfTI").arrayproxy.ArrayProxy(file, (shape, dtype, offset), mmap=False)
 
-            def strip(rows: slice) -> np.ndarray:
+            def chunk(rows: slice) -> np.ndarray:
                 stored = volume[:, header.height - rows.stop : header.height - rows.start, z, time]
                 stored = stored.swapaxes(0, 1)[::-1]
                 if dtype.names:
@@ -55,7 +55,7 @@ def open_nifti(path: Path, pages: str | None) -> Opened:
                     return calibrated(stored.copy(), [intercept, slope])
                 return stored if dtype == np.uint8 else stored.astype(np.promote_types(dtype, np.float32))
 
-            return from_strips(header[1:4], strip)
+            return from_chunks(header[1:4], chunk)
 
     return Opened(header, read)
 
@@ -81,8 +81,8 @@ def write_nifti(base: Path, image: np.ndarray, like: Path, pages: str | None) ->
     path = Path(f"{base}.nii.gz" if packed.is_packed(like) else f"{base}.nii")
     with gzip.GzipFile(path, "wb", compresslevel=1, mtime=0) if path.suffix == ".gz" else path.open("wb") as file:
         fields.write_to(file)
-        for strip in stored_strips(image[..., ::-1, :, :], axes, fields.get_data_dtype(), math.nan if masked else None):
-            file.write(strip.tobytes())
+        for chunk in stored_chunks(image[..., ::-1, :, :], axes, fields.get_data_dtype(), math.nan if masked else None):
+            file.write(chunk.tobytes())
     return path
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from stochflow.cli import need
-from stochflow.formats.arrays import from_strips, upright, with_mask
+from stochflow.formats.arrays import from_chunks, upright, with_mask
 from stochflow.formats.headers import Header, Opened
 from stochflow.formats.names import advice
 
@@ -56,7 +56,7 @@ def pixels(file: Image.Image, mode: str) -> np.ndarray:
     def read(rows: slice) -> np.ndarray:
         return np.atleast_3d(np.asarray(file.crop((0, rows.start, file.width, rows.stop)).convert(mode)))
 
-    return from_strips((file.height, file.width, Image.getmodebands(mode)), read)
+    return from_chunks((file.height, file.width, Image.getmodebands(mode)), read)
 
 
 def viewable(image: np.ndarray) -> bool:

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stochflow.formats.arrays import strips
+from stochflow.formats.arrays import row_ranges
 
 Axes = list[tuple[str, int]]  # the letter and length of each axis before Y and X, slowest first; C is the channels
 
 
 def pieces(image: np.ndarray) -> Iterator[np.ndarray]:
-    """The strips of an image, or of every slice of a stack."""
-    return (one[rows] for one in (image if image.ndim == 4 else [image]) for rows in strips(one.shape))
+    """The chunks of an image, or of every slice of a stack."""
+    return (one[rows] for one in (image if image.ndim == 4 else [image]) for rows in row_ranges(one.shape))
 
 
 def nodata_code(image: np.ndarray) -> tuple[np.dtype, float | None]:
@@ -46,15 +46,15 @@ def slice_axes(image: np.ndarray, of_input: Axes) -> Axes:
     return of_input if of_input and math.prod(n for _, n in of_input) == len(image) else [("Z", len(image))]
 
 
-def stored_strips(image: np.ndarray, axes: Axes, dtype: np.dtype, code: float | None) -> Iterator[np.ndarray]:
+def stored_chunks(image: np.ndarray, axes: Axes, dtype: np.dtype, code: float | None) -> Iterator[np.ndarray]:
     """Strips of an image or stack in a file's order, with `code` for no-data. Without a C axis, pixels stay whole."""
     stack = image if image.ndim == 4 else image[None]
     for place in np.ndindex(*(n for _, n in axes)):
         number, channels = 0, slice(None)
         for (letter, length), i in zip(axes, place, strict=True):
             number, channels = (number, slice(i, i + 1)) if letter == "C" else (number * length + i, channels)
-        for strip in pieces(stack[number, :, :, channels]):
-            stored = np.ma.getdata(strip).astype(dtype, order="C")
+        for chunk in pieces(stack[number, :, :, channels]):
+            stored = np.ma.getdata(chunk).astype(dtype, order="C")
             if code is not None:
-                np.copyto(stored, code, where=np.ma.getmask(strip))
+                np.copyto(stored, code, where=np.ma.getmask(chunk))
             yield stored

@@ -13,7 +13,7 @@ import numpy as np
 from stochflow.cli import need
 from stochflow.formats import gdal, microscopy
 from stochflow.formats.alpha import AlphaTag, measured_bands
-from stochflow.formats.arrays import calibrated, from_strips, pick_bands, upright, with_mask, without_value
+from stochflow.formats.arrays import calibrated, from_chunks, pick_bands, upright, with_mask, without_value
 from stochflow.formats.headers import (
     BAND_AXES,
     Opened,
@@ -189,9 +189,9 @@ def to_gray_or_rgb(image: np.ndarray, model: str, white: int, palette: Any) -> n
     values, shape = np.ma.getdata(image), (*image.shape[:2], 3)
     if model == "PALETTE":
         table = (palette.T >> (8 if palette.max() > 255 else 0)).astype(np.uint8)  # 8-bit colours, kept in 16 bits
-        rgb = from_strips(shape, lambda rows: table[values[rows, :, 0].astype(np.uint16)])
+        rgb = from_chunks(shape, lambda rows: table[values[rows, :, 0].astype(np.uint16)])
     else:
-        rgb = from_strips(shape, lambda rows: light_left(values[rows], white))
+        rgb = from_chunks(shape, lambda rows: light_left(values[rows], white))
     used = image[..., : 1 if model == "PALETTE" else 4]
     return with_mask(rgb, lambda rows: np.atleast_3d(np.ma.getmaskarray(used[rows]).any(axis=2)))
 

@@ -11,7 +11,7 @@ from stochflow.formats import dicom, gdal, microscopy, tiff
 from stochflow.formats.arrays import as_stored
 from stochflow.formats.headers import header_of, stack_axes
 from stochflow.formats.pictures import ORIENTATION
-from stochflow.formats.planes import Axes, nodata_code, pieces, slice_axes, stored_strips
+from stochflow.formats.planes import Axes, nodata_code, pieces, slice_axes, stored_chunks
 
 BIGTIFF_BYTES = 2**32 - 2**26  # a classic TIFF ends at 4 GB, with its tags and any mask
 STRIP_BYTES = 2**13  # GDAL would split a longer single strip, in a stack's first page alone
@@ -37,7 +37,7 @@ def write_tiff(
         metadata = metadata | {"UUID": str(uuid.uuid4())}  # tifffile's own would hold this machine's network address
     need("tifffile", "TIFF").imwrite(
         path,
-        (strip.tobytes() for strip in stored_strips(image, axes, dtype, code)),
+        (chunk.tobytes() for chunk in stored_chunks(image, axes, dtype, code)),
         shape=tuple(n for _, n in whole),
         dtype=dtype,
         bigtiff=image.size * dtype.itemsize > BIGTIFF_BYTES and not options.get("imagej"),  # which has its own way

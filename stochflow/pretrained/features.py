@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from stochflow import devices, storage, transforms
-from stochflow.cli import UserError, note
+from stochflow import UserError, devices, storage, transforms
+from stochflow.cli import note
 from stochflow.data import Images
 from stochflow.nodata import where_missing
 from stochflow.pretrained import weights

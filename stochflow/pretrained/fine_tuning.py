@@ -18,9 +18,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stochflow import devices, loop, optim
+from stochflow import UserError, devices, loop, optim
 from stochflow.autoencoders import SEED, Choice, TrainingImages
-from stochflow.cli import UserError
 from stochflow.config import Config
 from stochflow.pretrained import weights
 from stochflow.pretrained.lpips import LPIPS

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stochflow import storage
-from stochflow.cli import UserError, need, note
+from stochflow import UserError, storage
+from stochflow.cli import need, note
 
 State = dict[str, Tensor]
 

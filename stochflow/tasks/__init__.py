@@ -8,7 +8,8 @@ import pkgutil
 from pathlib import Path
 from typing import Any
 
-from stochflow.cli import UserError, note
+from stochflow import UserError
+from stochflow.cli import note
 from stochflow.config import SAFEGUARDED_STEPS, TWO_STAGE, VAE_STEPS, Config
 from stochflow.data import Dataset
 from stochflow.duplicates import mark_duplicates

@@ -6,7 +6,8 @@ the eight compounds that CellFlux holds out, so those are what we read. They are
 
 from typing import Any
 
-from stochflow.cli import UserError, note
+from stochflow import UserError
+from stochflow.cli import note
 from stochflow.config import Config
 from stochflow.data import Dataset, Recipe
 from stochflow.survey import Listing, file_entry

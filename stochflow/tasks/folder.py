@@ -10,8 +10,8 @@ from itertools import product
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from stochflow import channel_files, formats, image_sets, patches
-from stochflow.cli import UserError, note
+from stochflow import UserError, channel_files, formats, image_sets, patches
+from stochflow.cli import note
 from stochflow.config import Config
 from stochflow.data import Dataset, Recipe
 from stochflow.entries import entries_at, half_of

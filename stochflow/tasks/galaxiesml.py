@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from stochflow.cli import UserError, need, note
+from stochflow import UserError
+from stochflow.cli import need, note
 from stochflow.config import Config
 from stochflow.data import Dataset, Recipe
 from stochflow.survey import Entry

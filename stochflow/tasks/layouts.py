@@ -7,7 +7,7 @@ pix2pix's layout has no A or B: each file in train/ holds a pair, side by side.
 
 from pathlib import Path
 
-from stochflow.cli import UserError
+from stochflow import UserError
 
 
 def subfolders(root: Path, name: str) -> list[Path]:

@@ -7,7 +7,8 @@ The data may not be shared, and a run folder holds some of it.
 from pathlib import Path
 from typing import Any
 
-from stochflow.cli import UserError, note
+from stochflow import UserError
+from stochflow.cli import note
 from stochflow.config import Config
 from stochflow.data import Dataset, Recipe
 from stochflow.survey import file_entry

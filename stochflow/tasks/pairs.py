@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stochflow import formats, transforms
-from stochflow.cli import UserError, note
+from stochflow import UserError, formats, transforms
+from stochflow.cli import note
 from stochflow.data import Recipe
 from stochflow.entries import entries_at
 from stochflow.survey import MOST_NAMED, Entry, file_entry

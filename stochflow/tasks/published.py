@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from stochflow.cli import UserError
+from stochflow import UserError
 from stochflow.config import Config
 from stochflow.data import Dataset
 

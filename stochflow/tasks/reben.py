@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stochflow import transforms
-from stochflow.cli import UserError, need
+from stochflow import UserError, transforms
+from stochflow.cli import need
 from stochflow.config import Config
 from stochflow.data import Dataset, Recipe
 from stochflow.survey import Entry, Listing

@@ -7,7 +7,7 @@ that is held out in one season is not trained on in the other.
 from pathlib import PurePosixPath
 from typing import Any
 
-from stochflow.cli import UserError
+from stochflow import UserError
 from stochflow.config import Config
 from stochflow.data import Dataset, Recipe
 from stochflow.survey import file_entry

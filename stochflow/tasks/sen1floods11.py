@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from stochflow import transforms
-from stochflow.cli import UserError
+from stochflow import UserError, transforms
 from stochflow.config import Config
 from stochflow.data import Dataset, Recipe
 from stochflow.storage import seed_from

@@ -14,8 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stochflow import transforms
-from stochflow.cli import UserError
+from stochflow import UserError, transforms
 from stochflow.config import Config
 from stochflow.data import Dataset, Recipe
 from stochflow.tasks import published, shapes, splits, tiles

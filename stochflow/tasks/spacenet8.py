@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stochflow import transforms
-from stochflow.cli import UserError, note
+from stochflow import UserError, transforms
+from stochflow.cli import note
 from stochflow.config import Config
 from stochflow.data import Dataset, Recipe
 from stochflow.storage import seed_from

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from stochflow.cli import UserError
+from stochflow import UserError
 from stochflow.config import Config
 from stochflow.survey import Entry
 from stochflow.tasks import splits

@@ -8,8 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
-from stochflow import image_sets
-from stochflow.cli import UserError
+from stochflow import UserError, image_sets
 from stochflow.config import Config, nodata_codes
 from stochflow.data import Dataset, Recipe
 from stochflow.storage import seed_from

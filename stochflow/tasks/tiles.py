@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stochflow import formats
-from stochflow.cli import UserError
+from stochflow import UserError, formats
 from stochflow.data import Recipe
 from stochflow.formats import gdal
 from stochflow.survey import Entry

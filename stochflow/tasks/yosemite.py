@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from stochflow import storage
-from stochflow.cli import UserError, note
+from stochflow import UserError, storage
+from stochflow.cli import note
 from stochflow.config import Config
 from stochflow.data import Dataset
 from stochflow.tasks import folder, layouts, published
