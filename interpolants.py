@@ -14,12 +14,13 @@ stochastic injections:
 3. interpolant noise: gamma_t z, which vanishes at both ends.
 
 This file goes in that order: the paths, the injections, which source meets which target, and the losses. Its last part
-is ours, and finds in closed form what needs no network: a change of sharpness, or no change at all.
+is ours, and finds in closed form what needs no network: changes of brightness, contrast and sharpness.
 Equation numbers are those of "Three Forms of Stochastic Injection" (arXiv 2510.06634). FlowEO (arXiv 2512.05140) is
 the same flow between true pairs.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from math import pi
 
 import torch
@@ -35,10 +36,11 @@ Model = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # (x_t, t, la
 T_MARGIN = 1e-3  # training times stay this far from the ends, where the slope of `sqrt` is infinite
 NO_LABEL = 0  # classes are numbered from 1
 LABEL_DROPOUT = 0.2  # appendix D.3
+LINEAR_RANGE = 8.0  # standard deviations; normalisation compresses the values that lie farther out
 SIGNIFICANCE = 0.002  # how often two samples of one distribution may be taken to differ
 FILTER_RADIUS = 5  # pixels. A short kernel lets a large image be filtered tile by tile.
 LARGEST_GAIN = 2.0  # of that filter: more would mostly amplify noise and JPEG blocks
-FEWEST_SPECTRA = 8  # images a side, for a filter to be fitted
+FEWEST_SPECTRA = 8  # images in each domain, for a filter to be fitted
 
 
 def alpha(t: Tensor) -> tuple[Tensor, Tensor]:
@@ -169,8 +171,78 @@ def losses(
     return torch.stack([(weight * (v - velocity) ** 2).mean(), (weight * (eta - z) ** 2).mean()])  # Equations 9 and 11
 
 
-# Beyond the papers: what needs no network. Two sets of a few hundred images differ in countless ways by chance, and a
-# flow learns them all. What a formula can do instead rests on a few numbers, and each can be tested against chance.
+# Beyond the papers: what needs no network. vae.Codec applies it on the way to the flow and back.
+
+
+@dataclass(frozen=True)
+class Scale:
+    """One domain's statistics, each (C, 1, 1), which take counts, decibels or 8 bits to zero mean and unit variance.
+
+    Sources are normalised by their own scale, and outputs are denormalised by the targets'. That is a translation
+    already: with no flow at all, the sources get the targets' brightness and contrast. It is often most of the visible
+    change, so every score is shown beside that of "rescaling alone".
+    """
+
+    mean: Tensor
+    std: Tensor  # negative if the domain is inverted, so that its dark things become the other's bright ones
+    low: Tensor  # outputs stay between `low` and `high`, which is how a constant channel keeps its value
+    high: Tensor
+
+    @staticmethod
+    def fit(pixels: Tensor, unfiltered: Tensor | None = None) -> "Scale":
+        """The scale of a sample of pixels (C, K). If they have passed a filter, `unfiltered` is one from before."""
+        rows, largest = [], torch.finfo(torch.float32).max
+        for channel, before in zip(pixels, pixels if unfiltered is None else unfiltered, strict=True):
+            values, before = (x[~x.isnan()].double() for x in (channel, before))
+            core = without_outliers(values)  # a few hot pixels must not set the scale
+            if values.min() == values.max():
+                rows.append([core.mean(), 1, values[0], values[0]])
+                continue
+            # A few spots on an empty field have a constant core, which a filter gives only faint ripples.
+            is_empty = any(x.min() == x.max() for x in (core, without_outliers(before)))
+            rows.append([core.mean(), values.std() if is_empty else core.std(), -largest, largest])
+        return Scale(*torch.tensor(rows, dtype=torch.float64).T[:, :, None, None])
+
+    def to(self, device: torch.device) -> "Scale":
+        return Scale(*(x.to(device, non_blocking=True) for x in vars(self).values()))
+
+    def standardise(self, pixels: Tensor) -> Tensor:
+        """Images (B, C, H, W) in standard deviations from the mean. No-data, which is NaN, becomes the mean."""
+        scale = self.to(pixels.device)
+        return (pixels - scale.mean).div_(scale.std).nan_to_num_()
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        """Standardise, and pass the far tails through a logarithm. Unlike a clip, that can be undone."""
+        x = self.standardise(pixels)
+        core = x.clamp(-LINEAR_RANGE, LINEAR_RANGE)
+        if x.is_cpu and core.equal(x):  # a shortcut for the usual case. On a GPU, the question would cost a wait.
+            return x.float()
+        return (core + x.sign() * (x - core).abs().log1p()).float()
+
+    def tails(self, pixels: Tensor) -> Tensor:
+        """What the logarithm in `normalise` takes off each pixel. For most pixels, that is 0."""
+        x = self.standardise(pixels)
+        beyond = (x.abs() - LINEAR_RANGE).clamp(min=0)
+        return x.sign() * (beyond - beyond.log1p())
+
+    def denormalise(self, x: Tensor, tails: Tensor | None = None) -> Tensor:
+        """The inverse of `normalise`.
+
+        Undoing the logarithm turns a small error in x into a large one. If an input's `tails` are given, they are added
+        instead, and so a bright star goes around the flow.
+        """
+        scale, core = self.to(x.device), x.double().clamp(-LINEAR_RANGE, LINEAR_RANGE)
+        x = core + x.sign() * (x - core).abs().expm1() if tails is None else x + tails
+        return (x * scale.std + scale.mean).clamp(scale.low, scale.high).float()
+
+
+def without_outliers(values: Tensor) -> Tensor:
+    """The values, held between their 1st and 99th percentiles."""
+    return values.clamp(values.quantile(0.01), values.quantile(0.99))
+
+
+# Two sets of a few hundred images differ in countless ways by chance, and a flow learns them all. What a formula can do
+# instead rests on a few numbers, and each can be tested against chance.
 
 
 def differ(a: Tensor, b: Tensor) -> bool:
@@ -184,6 +256,33 @@ def differ(a: Tensor, b: Tensor) -> bool:
 
     z = (a.nanmean(dim=0) - b.nanmean(dim=0)).abs() / (squared_error(a) + squared_error(b)).sqrt()
     return bool(erfc(float(z.nan_to_num().max()) / 2**0.5) < SIGNIFICANCE / z.numel())
+
+
+def match_scales(x0: Tensor, x1: Tensor, source: Scale, target: Scale) -> tuple[Scale, bool, bool]:
+    """Test whether the images x0 and x1 really differ in contrast, in brightness and in their extreme values.
+
+    Returns the sources' scale, which gets the targets' deviation if their contrasts agree; then whether their
+    brightness agrees, and whether their tails do. A test on few images, or of rare values, can miss even a large
+    difference, so each has a plain bound beside it.
+    """
+
+    def means(statistic: Callable[[Tensor], Tensor], scale: Scale) -> list[Tensor]:
+        """Each source's and each target's mean of a statistic of its normalised pixels. The sources get that scale."""
+        both = (statistic(own.normalise(x)).where(~x.isnan(), torch.nan) for x, own in [(x0, scale), (x1, target)])
+        return [x.nanmean(dim=(2, 3)) for x in both]
+
+    shared = replace(source, std=target.std)
+    same_contrast = (source.std / target.std).log().abs().max() < 0.3 and not differ(*means(torch.square, shared))
+    source = shared if same_contrast else source
+
+    tails = means(lambda x: F.relu(x.abs() - LINEAR_RANGE), source)
+    less, more = sorted(float(x.nanmean()) for x in tails)
+    same_tails = more <= 3 * less and not differ(*tails)
+
+    # Where a few bright objects make the means, keeping the sources' mean would only shift the empty ground.
+    has_bright_objects = more > 1e-3
+    same_brightness = bool(same_contrast) and not has_bright_objects and not differ(*means(torch.clone, target))
+    return source, same_brightness, same_tails
 
 
 def separation(x0: Tensor, x1: Tensor) -> float:

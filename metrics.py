@@ -13,21 +13,17 @@ Where the right answers are known, PSNR, SSIM and LPIPS compare with them.
 import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from stochflow import cli, scored
-from stochflow.data import Images
-from stochflow.pretrained.features import feature_extractor, lpips_function
-from stochflow.score_table import KEY_ENDINGS, Scores, print_scores
-from stochflow.scored import Sets, mean_over_pairs, pixels_of_both
+if TYPE_CHECKING:
+    from stochflow.data import ImageSet
 
-KID_BLOCK = 4096  # images a side in one kernel matrix
-SSIM_WINDOW = 11  # pixels a side
-# The assignment takes cubic time and holds its images, so a larger set is judged on a seeded sample.
-MATCH_IMAGES, MATCH_VALUES = 4096, 2**28
+KID_BLOCK = 4096  # images of each set in one kernel matrix
+SSIM_WINDOW = 11  # pixels in height and width
 
 
 # Between two sets.
@@ -83,7 +79,7 @@ def pairwise_mse(x: Tensor, y: Tensor) -> Tensor:
 
 def matched(source: Tensor, generated: Tensor) -> float:
     """The share of outputs that the cheapest assignment returns to their source (the paper's footnote 4)."""
-    # Shuffling one side keeps ties, as among identical outputs, from being settled in the right answer's favour.
+    # Shuffling one set keeps ties, as among identical outputs, from being settled in the right answer's favour.
     order = torch.randperm(len(source), generator=torch.Generator().manual_seed(1))
     rows, partners = linear_sum_assignment(pairwise_mse(source, generated)[:, order].sqrt().numpy())
     return float((order.numpy()[partners] == rows).mean())
@@ -117,66 +113,36 @@ def ssim(x: Tensor, y: Tensor) -> Tensor:
     return (brightness * (2 * covariance + 0.03**2) / (variances + 0.03**2)).nanmean(dim=(1, 2, 3))
 
 
-# From folders of images to scores.
+# Only from here on are there files. A set of images is "generated", "target", "source", "rescaled" or "truth".
 
 
-def correspondence(sets: Sets) -> Scores:
-    """How much the outputs, and the rescaled sources, keep of the sources: the MSE between them, and `matched`."""
-    source, generated = sets["source"], sets["generated"]
-    count = min(MATCH_IMAGES, max(2, MATCH_VALUES // max(math.prod(source.shape), math.prod(generated.shape))))
-    chosen = torch.randperm(len(source), generator=torch.Generator().manual_seed(0))[:count].tolist()
-    scores: Scores = {"n_matched": len(chosen)}
-    for kind in ("generated", "rescaled"):
-        scores["mse" + KEY_ENDINGS[kind]] = mean_over_pairs(mse, source, sets[kind])
-        scores["matched" + KEY_ENDINGS[kind]] = matched(*pixels_of_both(source.take(chosen), sets[kind].take(chosen)))
-    return scores
+def score_sets(sets: dict[str, "ImageSet"], extract: Callable[["ImageSet"], Tensor]) -> dict[str, Any]:
+    """Every score that applies to the sets, for the generated images and for the controls. `extract` gives features."""
+    from stochflow.scores import comparisons, features
 
-
-def against_truth(sets: Sets) -> Scores:
-    """The outputs, and the controls, against their true counterparts. SSIM and LPIPS are left out of tiny images."""
-    side = min(sets["truth"].shape[1:])
-    lpips = lpips_function() if side >= 16 else None
-    functions = {"mse_truth": mse, "psnr": psnr, "ssim": ssim if side >= SSIM_WINDOW else None, "lpips": lpips}
-    return {
-        name + ending: mean_over_pairs(function, sets[kind], sets["truth"])
-        for name, function in functions.items()
-        for kind, ending in KEY_ENDINGS.items()
-        if function and kind in sets
-    }
-
-
-def distances(features: dict[str, Tensor]) -> Scores:
-    """FID and KID from the generated features, and from the controls', to the targets'."""
-    ours, real = features["generated"], features["target"]
-    scores: Scores = {"n_generated": len(ours), "n_target": len(real)}
-    if min(len(ours), len(real)) >= 2:
-        for kind, ending in KEY_ENDINGS.items():
-            if kind in features:
-                scores |= {"fid" + ending: fid(features[kind], real), "kid" + ending: kid(features[kind], real)}
-    return scores
-
-
-def score_sets(sets: Sets, extract: Callable[[Images], Tensor]) -> Scores:
-    """Every score that applies to the sets, with `extract` for their features."""
-    compared = scored.with_shared_gaps({kind: images for kind, images in sets.items() if kind != "truth"})
-    features = {kind: extract(images) for kind, images in compared.items()}
-    scores = distances(features)
+    scores = comparisons.between_sets(sets, extract, {"fid": fid, "kid": kid})
     if "source" in sets:
-        scores |= correspondence(sets)
+        scores |= comparisons.against_sources(sets, mse, matched)
     if "truth" in sets:
-        scores |= against_truth(sets)
-    for name, members in scored.class_members(sets).items():  # each class's outputs against that class's targets
-        own = {kind: x[members[kind]] for kind, x in features.items()}
-        scores.setdefault("classes", {})[name] = distances(own)
-    return {name: value for name, value in scores.items() if value == value}  # NaN: no valid pixels to score
+        size, functions = min(sets["truth"].shape[1:]), dict[str, Callable[..., Tensor]](mse_truth=mse, psnr=psnr)
+        if size >= SSIM_WINDOW:
+            functions["ssim"] = ssim
+        if size >= 16 and (lpips := features.lpips_function()):
+            functions["lpips"] = lpips
+        scores |= comparisons.against_truths(sets, functions)
+    return {name: value for name, value in scores.items() if value == value}  # NaN means that no pixel had data
 
 
 def main(argv: Sequence[str]) -> None:
-    args = scored.make_parser(__doc__).parse_intermixed_args(argv)
-    folders = scored.read_given(args)  # all are checked before any is scored
-    extract = feature_extractor(args.inception)
-    print_scores({out: score_sets(sets, extract) for out, sets in folders.items()}, args.inception, args.json)
+    from stochflow.scores import features, sets, tables
+
+    args, options = sets.parse(__doc__, argv)
+    folders = sets.read_given(args, options)  # all are checked before any is scored
+    extract = features.feature_extractor(options.inception)
+    tables.print_scores({out: score_sets(own, extract) for out, own in folders.items()}, options.inception, args.json)
 
 
 if __name__ == "__main__":
+    from stochflow import cli
+
     cli.run(main)

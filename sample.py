@@ -13,30 +13,29 @@ distribution, so both equations end at the same target distribution. NFE counts 
     python sample.py RUN --out DIR --fast           at most 4 NFE, where the default takes 8
 """
 
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import pairwise
 from math import pi
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stochflow import interpolants, unet, vae
+from stochflow import devices, interpolants, unet, vae
+from stochflow.config import AMOUNT, COUNT, number, option
 
-# isort: split
-from stochflow import animation, checkpoints, class_labels, cli, devices, held_out, inputs, latents, outputs, tiling
-from stochflow.checkpoints import Checkpoint
-from stochflow.data import Domain, Images
-from stochflow.latents import Codec
-from stochflow.runs import load_autoencoder
-from stochflow.sampling_options import given_options, make_parser, resolve_options
+if TYPE_CHECKING:
+    from stochflow.data import ImageSet
+    from stochflow.run import Run
+    from stochflow.translate import Translator
 
 Field = Callable[[Tensor, Tensor], Tensor]  # (x, t) -> dx/dt, where t is a scalar
 Noise = Callable[[Tensor], Tensor]  # x -> a standard normal draw of the same shape
+Solver = Callable[..., Iterator[Tensor]]  # (a field, x, a time grid) -> the state after each step
 
 SDE_MARGIN = 1e-3  # no diffusion this close to the ends, where 1 / gamma diverges (appendix D.3)
 
@@ -117,8 +116,9 @@ def stochastic_heun(drift: Field, x: Tensor, grid: Tensor, noise: Noise = torch.
         yield x
 
 
-ODE_SOLVERS = {"euler": euler, "heun": heun, "midpoint": midpoint}
-SDE_SOLVERS = {"euler-maruyama": euler_maruyama, "stochastic-heun": stochastic_heun}
+ODE_SOLVERS: dict[str, Solver] = {"euler": euler, "heun": heun, "midpoint": midpoint}
+SDE_SOLVERS: dict[str, Solver] = {"euler-maruyama": euler_maruyama, "stochastic-heun": stochastic_heun}
+SOLVERS = ChainMap(SDE_SOLVERS, ODE_SOLVERS)  # --solver chooses; a fork can add others to either table
 
 
 def count_nfe(name: str, steps: int) -> int:
@@ -129,8 +129,7 @@ def count_nfe(name: str, steps: int) -> int:
         times.append(t)
         return x
 
-    solver: Callable[..., Iterator[Tensor]] = ODE_SOLVERS[name] if name in ODE_SOLVERS else SDE_SOLVERS[name]
-    list(solver(count, torch.zeros(0), linear_grid(steps)))
+    list(SOLVERS[name](count, torch.zeros(0), linear_grid(steps)))
     return len(times)
 
 
@@ -144,16 +143,19 @@ def last(states: Iterable[Tensor]) -> Tensor:
 
 @dataclass(frozen=True)
 class Sampler:
-    """How to follow a flow: the options of one translation. `choose_sampler` puts a run's own in place of these."""
+    """How to follow a flow. A field made by `option` is a flag of this script and a keyword of a trained flow.
 
-    solver: str = "heun"
-    steps: int = 50
-    seed: int = 0
-    guidance: float = 1.0  # 1 is off
-    kappa: float = 0.0  # of the sigmoid time grid; 0 is the linear one
-    leap: float = 0.0  # if it is not 0, the grid is (0, leap, 1) instead
-    reverse: bool = False  # from the targets to the sources
-    noise: float | None = None  # epsilon, on the sources; None is as in training
+    These are the defaults of an unpaired run. Runs on pairs, with strong noise or of a paper's preset bring their own.
+    """
+
+    solver: str = option("midpoint", "default: midpoint, or euler for a paired run", choices=SOLVERS)
+    steps: int = option(4, "of the solver (default: 4, or the run's own; 50 with another --solver)", type=COUNT)
+    seed: int = option(0, "of the noise (default: 0)", type=number(int, 0))
+    guidance: float = option(1.0, "towards the class (default: 1, which is off)", type=AMOUNT, metavar="W")
+    kappa: float = option(0.0, "of the sigmoid time grid (default: 0, which is linear)", type=AMOUNT)
+    leap: float = 0.0  # paired runs set this, for the time grid (0, leap, 1)
+    reverse: bool = option(False, "from the targets to the sources")
+    noise: float | None = option(None, "on the sources (default: as in training)", type=AMOUNT, metavar="EPSILON")
 
     @property
     def nfe(self) -> int:
@@ -169,40 +171,32 @@ class Sampler:
         return torch.tensor([0, self.leap, 1]) if self.leap else sigmoid_grid(self.steps, self.kappa)
 
     @property
-    def sides(self) -> tuple[str, str]:
+    def domains(self) -> tuple[str, str]:
         """The domain that the inputs are in, and the one that the outputs are in."""
         return ("target", "source") if self.reverse else ("source", "target")
 
 
 @dataclass(frozen=True)
 class Flow:
-    """A trained network, with all that sampling needs to know about it. Call it to translate NumPy arrays."""
+    """A trained network, with the way to its latents and the noises that it was trained under."""
 
     model: interpolants.Model
-    codec: Codec  # images to latents and back: each side's normalisation, and the autoencoder
+    codec: vae.Codec
     gamma: interpolants.Schedule
-    source_noise: float  # as in training
-    in_stage_one: bool = False  # so far it has only learned to start from noise
+    source_noise: float
+    in_stage_one: bool = False  # whether it has so far only learned to start from noise
     sigma_scale: float = 1.0  # multiplies the paper's sigma; Equation 12 holds for any sigma
-    classes: Sequence[str] = ()  # their names, if it was trained with --classes
-    domains: Mapping[str, Domain] = field(default_factory=dict)  # each side's size, channels and number type
-    options: Mapping[str, Any] = field(default_factory=dict)  # of its training
-    step: int = 0  # that its training had reached
-    period: int = 0  # the network's total stride in pixels, to which tiles align; 0 if it is not local
 
-    def __call__(self, image: np.ndarray, *, label: str | None = None, **options: Any) -> np.ndarray:
-        """Translate an array (H, W), (H, W, C) or (N, H, W, C), from the source's units into the target's.
 
-        The keywords are the options of sample.py: solver, steps, seed, guidance, kappa, noise, fast, reverse,
-        scene, nodata, any_units, and `label` for --class. A mistake raises stochflow.UserError.
-        """
-        flags = {name: options.pop(name, None) for name in ("scene", "nodata", "any_units")}
-        sampler, label = choose_sampler(self.options, options), class_labels.find_class(label, self.classes)
-        start, end = (self.domains[side] for side in sampler.sides)
-        sources, names = inputs.from_array(image, start, end, flags)
-        sources = class_labels.assign(sources, end.class_counts, label, sampler.seed)
-        layout = tiling.choose(start, self.period, self.codec.factor, flags["scene"])
-        return outputs.to_array(dict(translate_tiled(self, sampler, sources, layout)), names, np.ndim(image))
+def translate_pixels(
+    flow: Flow, sampler: Sampler, pixels: Tensor, label: Tensor | None = None, noise: Noise = torch.randn_like
+) -> Tensor:
+    """Translate images (B, C, H, W) from the sources' units into the targets'. `label` has the class of each."""
+    start, end = sampler.domains
+    label = torch.full((len(pixels),), interpolants.NO_LABEL) if label is None else label
+    x0 = flow.codec.encode(pixels, start)
+    x1 = last(trajectory(flow, sampler, x0, devices.send(label), noise))
+    return flow.codec.decode(x1, pixels, start, end)
 
 
 def trajectory(flow: Flow, sampler: Sampler, x0: Tensor, label: Tensor, noise: Noise) -> Iterator[Tensor]:
@@ -246,100 +240,89 @@ def guided(model: interpolants.Model, x: Tensor, t: Tensor, label: Tensor, w: fl
     return v[:n] + w * (v[n:] - v[:n]), eta[:n] + w * (eta[n:] - eta[:n])
 
 
-# From images to images.
+# Only from here on are there files. A `Translator` feeds `translate_pixels` with batches, and with the tiles of large
+# images. It draws their noise from the sampler's seed, and writes the results.
 
 
-def translate(flow: Flow, sampler: Sampler, sources: Images) -> Iterator[Images]:
-    """Encode, follow the flow and decode, a batch at a time. A source's label names the class to turn it into."""
-    start, end = sampler.sides
-    for batch in sources.batches(devices.batch_size(sources.shape)):
-        x0, label, noise = encode_batch(flow.codec, batch, flow.classes, sampler.seed, start)
-        x1 = last(trajectory(flow, sampler, x0, label, noise))
-        yield latents.decode_batch(flow.codec, x1, batch, flow.domains[end].dtype, end, start)
+@dataclass(frozen=True, kw_only=True, repr=False)
+class TrainedFlow(Flow):
+    """The flow of a run, as `stochflow.load` and `stochflow.fit` return it. Call it to translate images."""
+
+    run: "Run"
+
+    def __call__(self, images: Any, **options: Any) -> Any:
+        """Translate an image, a stack of images or a list of them, from the sources' units into the targets'.
+
+        Arrays and tensors may be (H, W), (H, W, C), (C, H, W) or stacks of those. The result is of the same kind.
+        The keywords are the options of sample.py: solver, steps, seed, guidance, kappa, noise, fast, reverse, scene,
+        nodata, any_units, and `label` for --class. Where the shape does not show which axis holds the channels,
+        `channels_first` must. A mistake raises stochflow.UserError.
+        """
+        from stochflow import cli
+        from stochflow.translate.options import split_keywords
+
+        with cli.python_call():
+            sampling, inputs = split_keywords(options, Sampler)
+            return self.translator(sampling).arrays(images, inputs)
+
+    def __repr__(self) -> str:
+        return f"<a flow, trained for {self.run.step} steps>"
+
+    def save(self, folder: str | Path) -> None:
+        """Write a run folder that `stochflow.load` and sample.py open. It holds the run's held-out images too."""
+        self.run.copy_to(Path(folder))
+
+    def translator(self, sampler: Sampler | Mapping[str, Any]) -> "Translator":
+        """This flow's translator under a sampler, or under some options and otherwise the run's own."""
+        from stochflow.translate import Translator
+
+        sampler = sampler if isinstance(sampler, Sampler) else choose_sampler(self.run.options, sampler)
+        record = asdict(sampler) | {"method": "flow", "nfe": sampler.nfe, "training_step": self.run.step}
+        is_local = isinstance(self.codec.vae, vae.LinearAutoencoder | None)  # a deep autoencoder's attention is global
+        period = self.codec.factor * getattr(self.model, "period", 0) if is_local else 0
+        return Translator(partial(translate_pixels, self, sampler), self.codec, self.run, record, period)
 
 
-def encode_batch(
-    codec: Codec, batch: Images, classes: Sequence[str], seed: int, side: str = "source"
-) -> tuple[Tensor, Tensor, Noise]:
-    """What a translation starts from: a batch's latents x0, its class labels, and a source of noise."""
-    x0, label = latents.encode(codec, batch.pixels(), side), devices.send(class_labels.numbers(batch, classes))
-    return x0, label, tiling.noise_of_places(batch, seed, codec.factor)
-
-
-def translate_tiled(flow: Flow, sampler: Sampler, sources: Images, layout: tiling.Tiling) -> Iterator[tiling.Output]:
-    """Translate images of any size: cut them into overlapping tiles, translate those, and join the results."""
-    batches = tiling.cut(sources, layout)
-    translated = ((tiles, translate(flow, sampler, tiling.as_images(tiles, sources, layout))) for tiles in batches)
-    return tiling.stitch(translated, sources, layout, flow.domains[sampler.sides[1]])
-
-
-# From a run folder to an output folder.
-
-
-def load(run: str | Path) -> Flow:
-    """The trained flow in a run folder. It needs checkpoint.pt and any autoencoder.pt, and none of the images."""
-    checkpoint = checkpoints.load_for_sampling(Path(run))
-    checkpoints.require_known(checkpoint["options"], {"gamma": interpolants.GAMMAS, "network": unet.NETWORKS})
-    model = unet.NETWORKS[checkpoint["options"]["network"]](**checkpoint["unet"])
-    model.load_state_dict(checkpoint["ema"])
-    saved = load_autoencoder(Path(run), checkpoint)
-    codec = latents.load_codec(checkpoint["codec"], vae.build(saved) if saved else None)
-    return make_flow(devices.place(model), codec, checkpoint)
-
-
-def make_flow(model: nn.Module, codec: Codec, checkpoint: Checkpoint, in_stage_one: bool = False) -> Flow:
-    """The flow of a network, with the noises that the checkpoint says it was trained under."""
-    options = checkpoint["options"]
-    gamma = interpolants.make_gamma(options["gamma"], options["gamma_scale"])
+def flow_of(run: "Run", model: nn.Module, codec: vae.Codec, in_stage_one: bool = False) -> TrainedFlow:
+    """The flow of a run's network, with the noises that the run was trained under."""
+    gamma = interpolants.make_gamma(run.options["gamma"], run.options["gamma_scale"])
     # The paper's sigma suits a = 1. Under a smaller gamma it would shake points out of where the score was learned.
-    sigma_scale = min(options["gamma_scale"], 1)
-    local = isinstance(codec.vae, vae.LinearAutoencoder | None)  # a deep autoencoder's attention is global
-    return Flow(
-        model, codec, gamma, options["source_noise"], in_stage_one, sigma_scale, classes=checkpoint["classes"],
-        domains=checkpoints.domains(checkpoint), options=options, step=checkpoint["step"],
-        period=codec.factor * getattr(model, "period", 0) if local else 0,
-    )  # fmt: skip
+    sigma_scale = min(run.options["gamma_scale"], 1)
+    return TrainedFlow(model, codec, gamma, run.options["source_noise"], in_stage_one, sigma_scale, run=run)
+
+
+def load(folder: str | Path) -> TrainedFlow:
+    """The trained flow in a run folder. It needs checkpoint.pt and any autoencoder.pt, and none of the images."""
+    from stochflow.run import Run
+
+    run = Run.for_sampling(Path(folder))
+    run.require_known({"gamma": interpolants.GAMMAS, "network": unet.NETWORKS})
+    model = run.trained_network(unet.NETWORKS[run.options["network"]])
+    return flow_of(run, devices.place(model).eval(), vae.load_codec(run))
 
 
 def choose_sampler(trained: Mapping[str, Any], given: Mapping[str, Any]) -> Sampler:
     """The options that were `given`, and for the rest the solver, steps and noise that the run was `trained` for."""
-    return Sampler(**resolve_options(trained, given, solver_names(), SDE_SOLVERS))
+    from stochflow.translate.options import resolve
+
+    return Sampler(**resolve(trained, given, SDE_SOLVERS))
 
 
-def solver_names() -> list[str]:
-    return [*ODE_SOLVERS, *SDE_SOLVERS]
-
-
-def film(path: Path, flow: Flow, sampler: Sampler, sources: Images) -> None:
-    """Save a GIF of the first few sources on their way, which decodes every state and not just the last."""
-    batch = sources.first(animation.COLUMNS)
-    x0, label, noise = encode_batch(flow.codec, batch, flow.classes, sampler.seed, sampler.sides[0])
-    states = [x0, *trajectory(flow, sampler, x0, label, noise)]
-    domains = {side: flow.domains[side] for side in sampler.sides}
-    animation.draw(path, flow.codec, domains, states, sampler.grid, batch)
+def translate(flow: TrainedFlow, sampler: Sampler, sources: "ImageSet") -> Iterator["ImageSet"]:
+    """`translate_pixels` on a set of images, a batch at a time."""
+    return flow.translator(sampler).batches(sources)
 
 
 def main(argv: Sequence[str]) -> None:
-    args = make_parser(__doc__, solver_names()).parse_args(argv)
-    outputs.check(args.out, args.input)
+    from stochflow.translate import command
+
+    args, given = command.parse(__doc__, Sampler, argv)
     flow = load(args.run)
-    sampler = choose_sampler(flow.options, given_options(args))
-    start, end = (flow.domains[side] for side in sampler.sides)
-    label = class_labels.find_class(args.label, flow.classes)
-    record = asdict(sampler) | {"method": "flow", "nfe": sampler.nfe, "class": label, "training_step": flow.step}
-    if args.input:
-        sources = inputs.from_files(args.input, start, end, vars(args))
-        sources = class_labels.assign(sources, end.class_counts, label, sampler.seed)
-        layout = tiling.choose(start, flow.period, flow.codec.factor, args.scene)
-        outputs.write_files(args.out, args.run, record, sources, translate_tiled(flow, sampler, sources, layout), end)
-    else:
-        name = record["split"] = args.split or "test"
-        split = held_out.load_for_sampling(args.run, name, label, sampler.reverse, args.keep_duplicates)
-        sources, layout = class_labels.assign_to_split(split, label, sampler.seed), tiling.ONE_PIECE
-        outputs.write_split(args.out, args.run, record, sources, translate(flow, sampler, sources), end, split)
-    if args.animate:
-        film(args.out / outputs.FILM, flow, sampler, tiling.first_tiles(sources, layout))
+    sampler = choose_sampler(flow.run.options, given)
+    command.write(args, flow.translator(sampler), partial(trajectory, flow, sampler), sampler.grid)
 
 
 if __name__ == "__main__":
+    from stochflow import cli
+
     cli.run(main)

@@ -22,15 +22,16 @@ from scipy.stats import wasserstein_distance
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from stochflow import cli, interpolants, sample, shells_report
+from stochflow import interpolants, sample
 from stochflow.config import number
-from stochflow.shells_report import Table
-from stochflow.storage import seed_from
+from stochflow.hashing import seed_from
 
 BATCH, LR, WIDTH, TEST_POINTS = 256, 0.01, 64, 512  # appendix D.1
 STEPS = 1000  # ours: the paper does not say
 FEW = 16  # points on each shell in Figure 2: few enough to see the gaps between their paths
 SWEEPS = {"dim": [2, 8, 32, 128, 512, 2048], "n": [128, 512, 2048, 8192]}
+
+Table = dict[str, dict[str, float]]  # method -> metric -> score
 
 
 @dataclass(frozen=True)
@@ -200,29 +201,30 @@ def compare(names: Iterable[str], d: int, n: int, seed: int) -> Table:
     return evaluate(points, {name: train_and_sample(points, METHODS[name], seed)[-1].clone() for name in names})
 
 
-def figure_2(seed: int, out: Path) -> Table:
-    """Where each injection puts the training signal when there are few points, and what is learned from it."""
+def figure_2(seed: int) -> tuple[dict[str, Tensor], dict[str, Tensor], dict[str, Tensor]]:
+    """A few points; for each injection, the points x_t that training sees; and the paths that are learned from them."""
     points = draw_points(2, FEW, seed)
     sources, targets, seen, paths = points["sources"], points["targets"], {}, {}
     for name, method in ABLATION.items():
         paths[name] = train_and_sample(points, method, seed)
         stages = [i < 100 * method.two_stage for i in range(100)]  # 100 batches, shared as in training
         seen[name] = torch.cat([draw_batch(sources, targets, method, stage)[0] for stage in stages])
-    shells_report.draw_plane(out / "injections.png", sources, targets, seen, paths)
-    return evaluate(points, {name: path[-1] for name, path in paths.items()})
+    return points, seen, paths
 
 
-def figure_3(over: str, seed: int, out: Path) -> dict[int, list[Table]]:
+def figure_3(over: str, seed: int) -> dict[int, list[Table]]:
     """Every method's scores for three seeds: at each dimension with n = 1,024, or at each n with d = 512."""
     results: dict[int, list[Table]] = {value: [] for value in SWEEPS[over]}
     for value, i in tqdm(list(product(SWEEPS[over], range(3))), "sweep"):
         d, n = (value, 1024) if over == "dim" else (512, value)
         results[value].append(compare(METHODS, d, n, seed + i))
-    shells_report.draw_sweep(out / f"sweep-{over}.png", over, results)
     return results
 
 
 def main(argv: Sequence[str]) -> None:
+    from stochflow import cli
+    from stochflow.plots import toy
+
     parser = cli.Parser(__doc__)
     parser.add_argument("--dim", type=number(int, 2, 8193), help="dimension of one case (default: 2)")
     parser.add_argument("--n", type=number(int, 1, 65537), help="its training points on each shell (default: 1024)")
@@ -237,15 +239,20 @@ def main(argv: Sequence[str]) -> None:
         parser.error("--sweep sets --dim, --n and --method itself")
     cli.note("`injections` is our reading: noise scaled to the data, none when sampling. `unit-noise` is the paper's.")
     if args.sweep:
-        results = figure_3(args.sweep, args.seed, args.out)
-        print(json.dumps(results) if args.json else shells_report.sweep_text(args.sweep, results))
+        results = figure_3(args.sweep, args.seed)
+        toy.draw_sweep(args.out / f"sweep-{args.sweep}.png", args.sweep, results)
+        print(json.dumps(results) if args.json else toy.sweep_text(args.sweep, results))
     elif one_case or args.json:
         method = args.method or "injections"
         table = compare([method], args.dim or 2, args.n or 1024, args.seed)
-        print(json.dumps(table[method]) if args.json else shells_report.text(table))
+        print(json.dumps(table[method]) if args.json else toy.text(table))
     else:
-        print(shells_report.text(figure_2(args.seed, args.out)))
+        points, seen, paths = figure_2(args.seed)
+        toy.draw_plane(args.out / "injections.png", points["sources"], points["targets"], seen, paths)
+        print(toy.text(evaluate(points, {name: path[-1] for name, path in paths.items()})))
 
 
 if __name__ == "__main__":
+    from stochflow import cli
+
     cli.run(main)

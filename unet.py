@@ -136,7 +136,7 @@ class UNet(nn.Module):
         for level, shrink in zip(self.down, self.shrink, strict=True):
             h = run_blocks(level, h, time)
             skips.append(h)
-            h = shrink(h)  # an odd side rounds up: 127 -> 64, 15 -> 8
+            h = shrink(h)  # an odd size rounds up: 127 -> 64, 15 -> 8
         h = run_blocks(self.middle, h, time)
         for level, narrow in zip(self.up, self.narrow, strict=True):
             skip = skips.pop()
@@ -160,7 +160,7 @@ NETWORKS: dict[str, Callable[..., nn.Module]] = {"unet": UNet}  # --network choo
 
 
 def architecture(channels: int, size: int, width: int | None) -> dict[str, Any]:
-    """UNet's arguments for a grid of that size, which it halves until 4 to 8 positions a side are left.
+    """UNet's arguments for a grid of that size, which it halves until it is 4 to 8 positions wide.
 
     From a `width` of 128 it is the papers' kind of network. The small one is local and has no attention: GroupNorm and
     attention would take much of its time, and gain it nothing.

@@ -1,11 +1,13 @@
-"""The f=4 autoencoder in which the flow runs, and its training.
+"""From pixels to the latents that the flow runs on, and back: the f=4 autoencoder, its training, and the codec.
 
-It turns each 4 x 4 block of pixels into one position of a latent, so the flow works on a grid sixteen times smaller.
-It has two parts. Besides none (pixels), kl-f4-scratch and FlowEO's taesd3, --vae may be:
+    pixels -> filter, for sources -> their domain's normalisation -> autoencoder -> whitening -> latents
+
+The autoencoder turns each 4 x 4 block of pixels into one position of a latent, so the flow works on a grid sixteen
+times smaller. It has a linear part and a deep part. Besides none (pixels) and FlowEO's taesd3, --vae may be:
 
     linear           the linear part alone: 48 numbers of an RGB block become 48. Lossless and untrained: the default.
     kl-f4            the deep part alone: latent diffusion's KL autoencoder (Rombach et al. 2022), as in the paper.
-                     48 numbers become 3. The layers carry the published checkpoint's names.
+                     48 numbers become 3. kl-f4-scratch is the same without the published weights.
     train, compact   the linear part cut to 32 or 4 numbers, plus a narrow deep part that learns what is missing
 
 `train.py` fits `train` and `compact` on both domains' images, once for each dataset, with
@@ -16,34 +18,40 @@ Where the latent cannot hold all the fine detail, the first term alone blurs it,
 its decoder. So a critic learns to tell real detail from reconstructed detail, and the autoencoder learns to fool it.
 """
 
-import math
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from stochflow import autoencoders, devices, loop, optim, storage
-from stochflow.autoencoders import SEED, Choice, SavedAutoencoder, TrainingImages
-from stochflow.config import Config
-from stochflow.pretrained import fine_tuning
-from stochflow.pretrained.taesd3 import TinyAutoencoder
+from stochflow import UserError, devices, interpolants, optim
+from stochflow.latents import mark_gaps
+from stochflow.pixels import convolve, deconvolve, repeat_channels, summarise, where_missing
+from stochflow.pretrained.kl_f4 import Decoder, Encoder
 
-FACTOR = 4  # pixels per latent position, along each side
+if TYPE_CHECKING:
+    from stochflow.run import Run
+    from stochflow.run.autoencoders import AutoencoderJob
+    from stochflow.run.checkpoints import SavedAutoencoder
+    from stochflow.run.training import TrainingRun
+
+FACTOR = 4  # a position of a latent stands for FACTOR x FACTOR pixels
 JOINT_PCA_UP_TO = 16  # channels; with more, each has principal components of its own, which keeps their cost linear
 BATCH, LR, CRITIC_LR, BETAS = 16, 2e-3, 1e-3, (0.5, 0.9)
 KL_WEIGHT = 1e-4  # against the reconstruction error, both summed over an image
 ADVERSARIAL_WEIGHT = {"train": 0.02, "compact": 0.5}  # times the reconstruction error, so that it fades as that does
 ADVERSARIAL_START = 0.3  # share of the steps before the critic joins
+ZERO, ONE = torch.tensor(0.0), torch.tensor(1.0)
 
 
 # The linear part.
 
 
 def pad(x: Tensor) -> Tensor:
-    """Repeat the right and bottom edges, until both sides are multiples of four."""
+    """Repeat the right and bottom edges, until the height and width are multiples of four."""
     right, bottom = -x.shape[-1] % FACTOR, -x.shape[-2] % FACTOR
     return F.pad(x, (0, right, 0, bottom), mode="replicate") if right or bottom else x
 
@@ -59,16 +67,17 @@ def bicubic_taps(keep_means: bool) -> Tensor:
 class LinearAutoencoder(nn.Module):
     """A fixed linear code: a thumbnail of each block's mean, and the principal components of what that misses.
 
-    The thumbnail is enlarged smoothly, so that a flow can change an image's colours without drawing block edges. With
-    all 16 numbers a channel in its `latent`, the code is lossless.
+    The thumbnail is enlarged smoothly, so that a flow can change an image's colours without drawing block edges. By
+    default the `latent` has all 16 numbers of each channel, and the code is lossless.
     """
 
     factor = FACTOR
     components: Tensor  # (latent - channels, channels / groups, 4, 4), orthonormal
     bicubic: Tensor
 
-    def __init__(self, channels: int, latent: int) -> None:
+    def __init__(self, channels: int, latent: int | None = None) -> None:
         super().__init__()
+        latent = latent or FACTOR**2 * channels
         self.channels, self.lossless = channels, latent == FACTOR**2 * channels
         self.groups = channels if self.lossless and channels > JOINT_PCA_UP_TO else 1
         self.register_buffer("components", torch.zeros(latent - channels, channels // self.groups, FACTOR, FACTOR))
@@ -80,7 +89,7 @@ class LinearAutoencoder(nn.Module):
         padded, weights = F.pad(thumbnail, (2, 2, 2, 2), mode="replicate"), self.bicubic.to(thumbnail.dtype)
         return F.pixel_shuffle(F.conv2d(padded, weights, groups=self.channels), FACTOR)
 
-    def fit(self, x: Tensor) -> None:
+    def fit(self, x: Tensor) -> "LinearAutoencoder":
         """Find the principal components on the images x."""
         x = pad(x).double()
         missed = F.unfold(x - self.enlarge(F.avg_pool2d(x, FACTOR)), FACTOR, stride=FACTOR)  # (B, 16 C, blocks)
@@ -90,6 +99,7 @@ class LinearAutoencoder(nn.Module):
             covariance -= torch.block_diag(*torch.ones(self.channels // self.groups, FACTOR**2, FACTOR**2)).to(x)
         largest = torch.linalg.eigh(covariance).eigenvectors.mT[:, -len(self.components) // self.groups :]
         self.components.copy_(largest.reshape(self.components.shape))
+        return self
 
     @devices.full_precision()
     def encode(self, x: Tensor) -> Tensor:
@@ -105,112 +115,7 @@ class LinearAutoencoder(nn.Module):
         return self.enlarge(thumbnail) + missed
 
 
-# The deep part.
-
-
-def norm(channels: int) -> nn.GroupNorm:
-    """GroupNorm with 32 groups as published, or fewer in a narrow model, so that each holds four channels or more."""
-    return nn.GroupNorm(math.gcd(32, max(1, channels // 4), channels), channels, eps=1e-6)
-
-
-def conv(c_in: int, c_out: int) -> nn.Conv2d:
-    return nn.Conv2d(c_in, c_out, 3, padding=1)
-
-
-class Residual(nn.Module):
-    def __init__(self, c_in: int, c_out: int) -> None:
-        super().__init__()
-        self.norm1, self.conv1 = norm(c_in), conv(c_in, c_out)
-        self.norm2, self.conv2 = norm(c_out), conv(c_out, c_out)
-        self.nin_shortcut = nn.Conv2d(c_in, c_out, 1) if c_in != c_out else nn.Identity()
-
-    def forward(self, x: Tensor) -> Tensor:
-        h = self.conv1(F.silu(self.norm1(x)))
-        return self.nin_shortcut(x) + self.conv2(F.silu(self.norm2(h)))
-
-
-class Attention(nn.Module):
-    """Self-attention with one head, and every position of the grid as a token."""
-
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.norm = norm(channels)
-        self.q, self.k, self.v, self.proj_out = (nn.Conv2d(channels, channels, 1) for _ in range(4))
-
-    def forward(self, x: Tensor) -> Tensor:
-        h = self.norm(x)
-        q, k, v = (f(h).flatten(2).mT[:, None].contiguous() for f in (self.q, self.k, self.v))  # (B, 1, HW, C)
-        return x + self.proj_out(F.scaled_dot_product_attention(q, k, v).mT.reshape(x.shape))
-
-
-class Downsample(nn.Module):
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.conv = nn.Conv2d(channels, channels, 3, stride=2)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.conv(F.pad(x, (0, 1, 0, 1)))  # right and bottom only, as the published weights expect
-
-
-class Upsample(nn.Module):
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.conv = conv(channels, channels)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.conv(F.interpolate(x, scale_factor=2.0, mode="nearest"))
-
-
-def named(**layers: nn.Module) -> nn.Sequential:
-    """Layers that run in order, under the names that the published checkpoint gives them."""
-    sequence = nn.Sequential()
-    for name, layer in layers.items():
-        sequence.add_module(name, layer)
-    return sequence
-
-
-def residuals(c_in: int, c_out: int, count: int) -> nn.Sequential:
-    return nn.Sequential(Residual(c_in, c_out), *(Residual(c_out, c_out) for _ in range(count - 1)))
-
-
-def middle(c: int) -> nn.Sequential:
-    return named(block_1=Residual(c, c), attn_1=Attention(c), block_2=Residual(c, c))
-
-
-class Encoder(nn.Module):
-    def __init__(self, channels: int, w: int, latent: int, blocks: int) -> None:
-        super().__init__()
-        self.conv_in = conv(channels, w)
-        self.down = nn.Sequential(
-            named(block=residuals(w, w, blocks), downsample=Downsample(w)),
-            named(block=residuals(w, 2 * w, blocks), downsample=Downsample(2 * w)),
-            named(block=residuals(2 * w, 4 * w, blocks)),
-        )
-        self.mid = middle(4 * w)
-        self.norm_out, self.conv_out = norm(4 * w), conv(4 * w, 2 * latent)
-
-    def forward(self, x: Tensor) -> Tensor:
-        h = self.mid(self.down(self.conv_in(x)))
-        return self.conv_out(F.silu(self.norm_out(h)))
-
-
-class Decoder(nn.Module):
-    def __init__(self, channels: int, w: int, latent: int, blocks: int) -> None:
-        super().__init__()
-        self.conv_in = conv(latent, 4 * w)
-        self.mid = middle(4 * w)
-        self.up = nn.ModuleList([  # numbered by resolution, so the last one runs first
-            named(block=residuals(2 * w, w, blocks + 1)),
-            named(block=residuals(4 * w, 2 * w, blocks + 1), upsample=Upsample(2 * w)),
-            named(block=residuals(4 * w, 4 * w, blocks + 1), upsample=Upsample(4 * w)),
-        ])  # fmt: skip
-        self.norm_out, self.conv_out = norm(w), conv(w, channels)
-
-    def forward(self, latent: Tensor) -> Tensor:
-        h = self.mid(self.conv_in(latent))
-        for level in reversed(self.up):
-            h = level(h)
-        return self.conv_out(F.silu(self.norm_out(h)))
+# The deep part. Its encoder and decoder are stacks of residual blocks, with one attention layer at the coarsest level.
 
 
 class Autoencoder(nn.Module):
@@ -233,7 +138,7 @@ class Autoencoder(nn.Module):
         self.shortcut = LinearAutoencoder(channels, latent) if shortcut else None
 
     def posterior(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and log-variance of the latent. Sides are padded up to a multiple of four."""
+        """The mean and log-variance of the latent. Height and width are padded up to a multiple of four."""
         x = pad(x)
         mean, logvar = self.quant_conv(self.encoder(x)).float().chunk(2, dim=1)
         if self.shortcut is not None:
@@ -298,12 +203,22 @@ def make_critic(channels: int, w: int) -> nn.Module:
     )  # fmt: skip
 
 
-def training_loop(vae: Autoencoder, kind: str, images: TrainingImages, config: Config, unfinished: Path) -> None:
-    """Train the autoencoder against its critic for --vae-steps, or go on from the `unfinished` file."""
-    examples, steps = images.examples(), config.vae_steps
+def training_loop(
+    vae: Autoencoder,
+    examples: Tensor,
+    draw: Callable[[int], Tensor],
+    steps: int,
+    kind: str = "train",
+    resume: Callable[[dict[str, Any]], Iterable[int]] | None = None,
+) -> None:
+    """Train the autoencoder against its critic, on the batches of normalised images that `draw(count)` gives.
+
+    The linear part is fitted to the `examples`. If there is a `resume`, it is handed the networks and optimisers to
+    restore and save, and gives the steps that are left.
+    """
     init_linear(vae, examples)
     typical_detail = float(high_pass(examples).abs().mean().clamp(min=1e-3))
-    critic = make_critic(images.channels, 2 * vae.encoder.conv_in.out_channels)
+    critic = make_critic(examples.shape[1], 2 * vae.encoder.conv_in.out_channels)
     optimiser = torch.optim.Adam(devices.place(vae).parameters(), betas=BETAS, fused=True)
     critic_optimiser = torch.optim.Adam(devices.place(critic).parameters(), betas=BETAS, fused=True)
     state = {"vae": vae, "critic": critic, "optimiser": optimiser, "critic_optimiser": critic_optimiser}
@@ -312,8 +227,8 @@ def training_loop(vae: Autoencoder, kind: str, images: TrainingImages, config: C
         with devices.mixed_precision():
             return critic(high_pass(x) / typical_detail).float()
 
-    for step in loop.resume_steps_alone("autoencoder", state, unfinished, steps, SEED, config.save_every):
-        x = images.draw(BATCH)
+    for step in resume(state) if resume else range(steps):
+        x = draw(BATCH)
         with devices.mixed_precision():
             reconstruction, kl = vae(x)
         error = F.l1_loss(reconstruction, x)
@@ -326,37 +241,182 @@ def training_loop(vae: Autoencoder, kind: str, images: TrainingImages, config: C
         optim.minimise(optimiser, loss, LR * optim.warm_up(step) * optim.linear_decay(step, steps))
 
 
-def load_or_train(choice: Choice, images: TrainingImages, config: Config) -> SavedAutoencoder:
+# The codec.
+
+
+@dataclass(frozen=True)
+class Codec:
+    """The way from images (B, C, H, W) in their own units to latents, and back. A `domain` is a key of `scales`."""
+
+    scales: dict[str, interpolants.Scale]  # the normalisation of "source" and that of "target"
+    channels: int  # a flow keeps its dimension, so a domain with fewer channels repeats its own
+    vae: Any = None  # an autoencoder, or None if the flow runs on pixels
+    mean: Tensor = ZERO  # the whitening subtracts this from each channel of the latents,
+    std: Tensor = ONE  # and divides by this
+    kernel: Tensor | None = None  # (C, K, K): the filter that makes the sources as sharp as the targets
+    keeps_brightness: bool = False  # whether outputs get the mean of their inputs' domain, and not that of their own
+    keeps_tails: bool = False  # whether an input's extreme values go around the flow, and are added to its output
+
+    @staticmethod
+    def fit(sources: Tensor, targets: Tensor) -> "Codec":
+        """The default codec for two tensors of unpaired square images, which may be in any units."""
+        images = {"source": sources.float().cpu(), "target": targets.float().cpu()}
+        scales = {domain: interpolants.Scale.fit(summarise([x])) for domain, x in images.items()}
+        codec = Codec(scales, max(sources.shape[1], targets.shape[1]))
+        normalised = torch.cat([codec.normalise(x, domain).cpu() for domain, x in images.items()])
+        codec = replace(codec, vae=devices.place(LinearAutoencoder(codec.channels).fit(normalised)))
+        return codec.matched(images["source"], images["target"]).whitened(images.items())
+
+    def matched(self, x0: Tensor, x1: Tensor, refit: bool = True) -> "Codec":
+        """The codec, set to change sharpness, contrast, brightness and tails only if images x0 and x1 differ in them.
+
+        Otherwise each domain's own scale would pass its sampling error on to every output. Each domain is still centred
+        on its own mean, or the flow would learn the chance difference between the two.
+        """
+        codec = replace(self, kernel=interpolants.fit_filter(x0, repeat_channels(x1, x0.shape[1])))
+        source, target = self.scales["source"], self.scales["target"]
+        unfiltered, x0 = x0, codec.filter(x0, "source").cpu()
+        if codec.kernel is not None and refit:  # the filter has changed the sources' contrast
+            refitted = interpolants.Scale.fit(summarise([x0]), summarise([unfiltered]))
+            source = replace(refitted, std=refitted.std * source.std.sign())
+        if x0.shape[1] == x1.shape[1]:
+            source, same_brightness, same_tails = interpolants.match_scales(x0, x1, source, target)
+            codec = replace(codec, keeps_brightness=same_brightness, keeps_tails=same_tails)
+        return replace(codec, scales={"source": source, "target": target})
+
+    def whitened(self, batches: Iterable[tuple[str, Tensor]], power: float = 0.5) -> "Codec":
+        """The codec with latents of mean 0 and mean variance 1, as measured on some batches (domain, images).
+
+        The injected noises are meant for data of unit variance. But our latents' channels range from the picture itself
+        to its faintest detail, and unit variance in each would give both the same weight. So each is divided only by
+        its deviation ** power, and then all by one number.
+        """
+        positions = []
+        for domain, pixels in batches:
+            x = mark_gaps(self.encode(pixels, domain), pixels, self.factor).cpu()
+            positions.append(x.movedim(1, 3)[~x[:, 0].isnan()])  # (positions with data, C)
+        std, mean = torch.std_mean(torch.cat(positions), dim=0)
+        std = std.clamp(min=1e-3)  # a channel that holds nothing but rounding errors must not be blown up
+        divisor = std**power * (std ** (1 - power)).square().mean().sqrt()
+        return replace(self, mean=mean[:, None, None], std=divisor[:, None, None])
+
+    @property
+    def factor(self) -> int:
+        """The width in pixels of one position of a latent."""
+        return self.vae.factor if self.vae else 1
+
+    def encode(self, pixels: Tensor, domain: str = "source") -> Tensor:
+        """A domain's images as latents, on the device."""
+        return self.compress(self.normalise(self.filter(pixels, domain), domain))
+
+    def filter(self, pixels: Tensor, domain: str) -> Tensor:
+        pixels = devices.send(pixels.float(), devices.precise())
+        return convolve(pixels, self.kernel) if domain == "source" and self.kernel is not None else pixels
+
+    def normalise(self, pixels: Tensor, domain: str) -> Tensor:
+        return repeat_channels(self.scales[domain].normalise(pixels).to(devices.pick()), self.channels)
+
+    @torch.no_grad()
+    def compress(self, x: Tensor) -> Tensor:
+        if self.vae is not None:
+            with devices.mixed_precision():
+                x = self.vae.encode(x).float()
+        return (x - devices.send(self.mean)) / devices.send(self.std)
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor, inputs: Tensor, start: str = "source", end: str = "target") -> Tensor:
+        """Latents as images in the units of the domain `end`, on the CPU.
+
+        `inputs` are the images of the domain `start` that they came from, and give them their size and their no-data.
+        """
+        if not latents.isfinite().all():
+            raise UserError("the flow's output is not finite. Sample with more --steps, or train with a smaller --lr.")
+        x = latents * self.std.to(latents.device) + self.mean.to(latents.device)
+        if self.vae is not None:
+            with devices.mixed_precision():
+                x = self.vae.decode(x)
+        scale, (height, width) = self.scales[end], inputs.shape[2:]
+        x = x.mean(dim=1, keepdim=True) if len(scale.mean) == 1 else x[:, : len(scale.mean)]  # undoes the repetition
+        if self.keeps_brightness:
+            scale = replace(scale, mean=self.scales[start].mean)
+        tails = self.scales[start].tails(self.filter(inputs, start)) if self.keeps_tails else None
+        pixels = scale.denormalise(x[..., :height, :width].to(devices.precise()), tails).cpu()
+        if end == "source" and self.kernel is not None:
+            pixels = deconvolve(pixels, self.kernel)
+        return pixels.masked_fill_(where_missing(inputs.cpu()), torch.nan)
+
+    def statistics(self) -> dict[str, Any]:
+        """Everything but the autoencoder, as plain values that can be saved."""
+        return {name: value for name, value in asdict(replace(self, vae=None)).items() if name != "vae"}
+
+
+# Only from here on are there files: a run keeps its codec, and a cache keeps trained autoencoders.
+
+
+def prepare_codec(run: "TrainingRun") -> Codec:
+    """The codec of a run that is about to train. A new run fits one first."""
+    run.keep_codec(lambda: fit_to_run(run).statistics())
+    return load_codec(run)
+
+
+def fit_to_run(run: "TrainingRun") -> Codec:
+    """The steps of `Codec.fit` under a run's options, on samples of training images that may not fit into memory."""
+    codec = Codec(fit_scales(run), run.channels)
+    if job := run.autoencoder_job(codec.normalise):
+        codec = replace(codec, vae=build(run.keep_autoencoder(load_or_train(job))))
+    if run.config.safeguards:
+        codec = codec.matched(*run.examples(), refit=not run.signed)
+    if run.initial:  # --init starts from weights that work in another run's latent space
+        return replace(codec, mean=run.initial.codec["mean"], std=run.initial.codec["std"])
+    return codec.whitened(run.example_batches(), power=1.0 if job.choice.published else 0.5) if job else codec
+
+
+def fit_scales(run: "TrainingRun") -> dict[str, interpolants.Scale]:
+    """Each domain's normalisation. Published autoencoders and the GANs expect black at -1 and white at 1 instead."""
+    scales = {}
+    for domain, images in run.dataset["train"].items():
+        scale = interpolants.Scale.fit(images.summary)
+        if run.signed:
+            black, white = images.full_range.double()
+            scale = replace(scale, mean=(white + black) / 2, std=(white - black) / 2)
+        scales[domain] = replace(scale, std=-scale.std) if run.config.invert and domain == "source" else scale
+    return scales
+
+
+def load_or_train(job: "AutoencoderJob") -> "SavedAutoencoder":
     """The autoencoder that --vae names: another run's, one that was trained on these images before, or a new one."""
-    if choice.finished:  # --vae gave another run's file
-        return choice.finished
-    if choice.kind == "linear":
-        shape: dict[str, Any] = {"channels": images.channels, "latent": FACTOR**2 * images.channels}
-        linear = LinearAutoencoder(**shape)
-        linear.fit(images.examples())
-        return {"kind": "linear", "architecture": shape, "weights": linear.state_dict()}
-    if choice.published:  # kl-f4, or FlowEO's tiny autoencoder TAESD3
-        shape = fine_tuning.architecture(choice, images, config)
-    else:
-        shape = architecture(choice.kind, images.channels, images.size, config.vae_width)
+    from stochflow.run import autoencoders, fine_tuning
 
-    def train(unfinished: Path) -> SavedAutoencoder:
-        torch.manual_seed(SEED)
-        vae = TinyAutoencoder() if choice.kind == "taesd3" else Autoencoder(**shape)
-        if isinstance(vae, Autoencoder) and not choice.published:
-            training_loop(vae, choice.kind, images, config, unfinished)
-        else:
-            fine_tuning.load_and_tune(vae, choice, images, config, unfinished)
-        weights = {name: tensor.cpu() for name, tensor in vae.state_dict().items()}
-        return {"kind": choice.kind, "architecture": shape, "weights": weights}
+    kind, steps = job.choice.kind, job.config.vae_steps
+    if job.choice.finished:
+        return job.choice.finished
+    if kind == "linear":
+        shape: dict[str, Any] = {"channels": job.channels, "latent": FACTOR**2 * job.channels}
+        return autoencoders.saved(kind, shape, LinearAutoencoder(**shape).fit(job.examples()))
+    if job.choice.published:
+        return fine_tuning.load_and_tune(job, Autoencoder)
+    shape = architecture(kind, job.channels, job.size, job.config.vae_width)
 
-    key = autoencoders.cache_key(choice, images, shape, config, code=Path(__file__))
-    return storage.cached_training("autoencoders", key, train)
+    def train(resume: autoencoders.Resume) -> Autoencoder:
+        vae = Autoencoder(**shape)
+        training_loop(vae, job.examples(), job.draw, steps, kind, resume)
+        return vae
+
+    return job.cached(shape, train)
 
 
-def build(saved: SavedAutoencoder) -> Autoencoder | LinearAutoencoder | TinyAutoencoder:
+def build(saved: "SavedAutoencoder") -> nn.Module:
     """The network of a saved autoencoder, with its weights, on the device."""
+    from stochflow.pretrained.taesd3 import TinyAutoencoder
+
     classes: dict[str, Any] = {"linear": LinearAutoencoder, "taesd3": TinyAutoencoder}
     vae = classes.get(saved["kind"], Autoencoder)(**saved["architecture"])
     vae.load_state_dict(saved["weights"])
     return devices.place(vae)
+
+
+def load_codec(run: "Run") -> Codec:
+    """The codec that a run was trained with."""
+    scales = {domain: interpolants.Scale(**scale) for domain, scale in run.codec["scales"].items()}
+    saved = run.autoencoder()
+    return replace(Codec(**run.codec), scales=scales, vae=build(saved) if saved else None)

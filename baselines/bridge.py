@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stochflow import cli, config, devices, interpolants, optim, sample, train, unet
-from stochflow.runs import Run
+from stochflow.run.training import TrainingRun
 
 from . import pixels
 from .command import Move
@@ -32,12 +32,10 @@ def bridge_step(x: Tensor, x1: Tensor, t: float, s: float, sigma: float, noise: 
     return (1 - r) * x + r * x1 + sigma * ((s - t) * (1 - r)) ** 0.5 * noise(x)
 
 
-def fit(run: Run, channels: int, width: int) -> Move:
+def fit(run: TrainingRun, channels: int, width: int) -> Move:
     """Train or resume the networks, and return the function that translates with them."""
-    a, side = run.config.gamma_scale, run.dataset["train"]["target"].shape[-1]
-    run.checkpoint.setdefault("unet", unet.architecture(channels, side, width))  # a resumed run keeps its own
-    run.checkpoint["unet"]["classes"] = 0
-    model = devices.place(unet.UNet(**run.checkpoint["unet"]))
+    a, size = run.config.gamma_scale, run.dataset["train"]["target"].shape[-1]
+    model = devices.place(unet.UNet(**run.network_arguments(unet.architecture(channels, size, width) | {"classes": 0})))
     ema, optimiser = copy.deepcopy(model), torch.optim.Adam(model.parameters(), betas=(0.9, 0.95), fused=True)
 
     def guess(network: unet.UNet, x: Tensor, t: Tensor) -> Tensor:
@@ -45,7 +43,7 @@ def fit(run: Run, channels: int, width: int) -> Move:
         return x + (1 - t.reshape(-1, 1, 1, 1)) * network(x, t)[0]
 
     steps = pixels.steps(run, model=model, ema=ema, optimiser=optimiser)
-    for step, (x0, x1, lr) in enumerate(steps, run.checkpoint["step"]):
+    for step, (x0, x1, lr) in enumerate(steps, run.step):
         t = interpolants.draw_times(x0)
         x_t, _ = interpolants.interpolate(x0, x1, torch.randn_like(x0), t, interpolants.make_gamma("sqrt", a))
         optim.minimise(optimiser, F.mse_loss(guess(model, x_t, t), x1), lr * optim.warm_up(step))

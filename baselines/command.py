@@ -7,17 +7,19 @@ from typing import Any
 
 from torch import Tensor
 
-from stochflow import class_labels, config, devices, held_out, latents, outputs, sample, train
-from stochflow.data import Images
-from stochflow.latents import Codec
-from stochflow.runs import Run
+from stochflow import cli, sample, train, vae
+from stochflow.config import Config
+from stochflow.run import held_out
+from stochflow.run.options import make_parser
+from stochflow.run.training import TrainingRun
+from stochflow.translate import Translator
 
 Move = Callable[[Tensor, Tensor, sample.Noise], Tensor]  # (x0, label, noise) -> x1, between latents
 
 
 def parser(description: str | None, without: Iterable[str]) -> argparse.ArgumentParser:
     """A baseline's flags: those of train.py, less the options in `without`, which mean nothing to it."""
-    flags = train.parser(description, without={*without, "out", "init", "plain", "path", "weighting", "network"})
+    flags = make_parser(description, train.CHOICES, {*without, "out", "init", "plain", "path", "weighting", "network"})
     flags.add_argument("--out", type=Path, required=True, metavar="DIR", help="where the images go")
     flags.add_argument("--run", help="where the networks go (default: under runs/, named after the options)")
     flags.add_argument("--split", choices=["test", "val"], default="test", help="compare settings on val")
@@ -26,20 +28,18 @@ def parser(description: str | None, without: Iterable[str]) -> argparse.Argument
 
 def typed(args: argparse.Namespace) -> dict[str, Any]:
     """The options of a training run that were given."""
-    given = {name: value for name, value in vars(args).items() if name in config.Config.__dataclass_fields__}
+    given = cli.given(args, Config.__dataclass_fields__)
     return {name: value for name, value in given.items() if value is not None} | {"out": args.run}
 
 
 def translate_split(
-    run: Run, codec: Codec, move: Move, out: Path, record: dict[str, Any], classes: bool = False
+    run: TrainingRun, codec: vae.Codec, move: Move, out: Path, record: dict[str, Any], takes_labels: bool = False
 ) -> None:
     """Write the output folder of the split that the record names, with a baseline's `move` in place of Algorithm 2."""
-    split, seed = held_out.load_for_sampling(run.folder, record["split"]), run.config.seed
-    sources, target = class_labels.assign_to_split(split, None, seed) if classes else split["source"], split["target"]
 
-    def translate(batch: Images) -> Images:
-        x1 = move(*sample.encode_batch(codec, batch, run.checkpoint["classes"], seed))
-        return latents.decode_batch(codec, x1, batch, target.dtype)
+    def translate(pixels: Tensor, label: Tensor, noise: sample.Noise) -> Tensor:
+        return codec.decode(move(codec.encode(pixels), label, noise), pixels)
 
-    generated = map(translate, sources.batches(devices.batch_size(sources.shape)))
-    outputs.write_split(out, run.folder, record, sources, generated, target.domain(), split)
+    translator = Translator(translate, codec, run, record | {"seed": run.config.seed}, takes_labels=takes_labels)
+    split = held_out.load_for_sampling(run.folder, record["split"])
+    translator.write_split(out, translator.sources_of(split), split)

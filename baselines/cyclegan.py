@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import l1_loss
 
 from stochflow import cli
-from stochflow.runs import Run
+from stochflow.run.training import TrainingRun
 
 from . import pixels
 from .adversarial import Pool, adam, discriminator_loss, generator_loss, minimise
@@ -24,7 +24,9 @@ CYCLE, IDENTITY = 10, 5
 Objective = Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]  # (a, b) -> (loss, fake a, fake b)
 
 
-def training_loop(run: Run, objective: Objective, G: nn.Module, F: nn.Module, D_a: PatchGAN, D_b: PatchGAN) -> None:
+def training_loop(
+    run: TrainingRun, objective: Objective, G: nn.Module, F: nn.Module, D_a: PatchGAN, D_b: PatchGAN
+) -> None:
     """The generators descend on the objective, and then the discriminators learn from their fakes."""
     generators, discriminators, pool_a, pool_b = adam(G, F), adam(D_a, D_b), Pool(), Pool()
     helpers = {"generators": generators, "discriminators": discriminators, "pool_a": pool_a, "pool_b": pool_b}
@@ -35,7 +37,7 @@ def training_loop(run: Run, objective: Objective, G: nn.Module, F: nn.Module, D_
         minimise(discriminators, loss, lr)
 
 
-def fit(run: Run, channels: int, width: int) -> Move:
+def fit(run: TrainingRun, channels: int, width: int) -> Move:
     """Train or resume the networks, and return the function that translates with them."""
     G, F = Generator(channels, width), Generator(channels, width)
     D_a, D_b = PatchGAN(channels, width), PatchGAN(channels, width)

@@ -6,16 +6,18 @@ Both commands look for it in the same place, so whichever runs second finds it t
 
 import argparse
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stochflow import config, devices, latents, outputs, processes, sample, start, tasks, train
+from stochflow import config, devices, processes, sample, train, vae
 from stochflow.data import Split
-from stochflow.latents import Codec, Latents
-from stochflow.views import View
+from stochflow.latents import Latents, View
+from stochflow.run.encoding import encode_split
+from stochflow.run.start import open_run
+from stochflow.translate import outputs
 
 from . import command
 
@@ -30,13 +32,13 @@ Method = Callable[[sample.Flow, sample.Sampler, Tensor, Tensor, Tensor, sample.N
 def parser(description: str | None) -> argparse.ArgumentParser:
     """The flags of train.py, less those that make a flow ours."""
     flags = command.parser(description, without={*FROM_NOISE, "gamma"})
-    flags.add_argument("--solver-steps", type=config.COUNT, default=sample.Sampler.steps, help="of Heun (default: 50)")
+    flags.add_argument("--solver-steps", type=config.COUNT, default=50, help="of Heun (default: 50)")
     return flags
 
 
-def from_noise(codec: Codec, split: Split, classes: list[str], flips: bool = False) -> train.Sides:
+def from_noise(codec: vae.Codec, split: Split, classes: list[str], flips: bool = False) -> tuple[Latents, Latents]:
     """Zeros as the sources, which unit source noise turns into N(0, I), and both domains as labelled targets."""
-    sources, targets = latents.encode_split(codec, split, classes, flips)
+    sources, targets = encode_split(codec, split, classes, flips)
     labels = torch.cat([torch.full((len(sources),), source_label(classes)), targets.labels.clamp(min=1)])
 
     def zeros(indices: Tensor, _: View) -> Tensor:
@@ -60,19 +62,18 @@ def source_label(classes: list[str]) -> int:
 def main(args: argparse.Namespace, method: Method, record: dict[str, object], legs: int = 1) -> None:
     """Train the generator or find it trained, then translate a split with `method`, which solves `legs` ODEs."""
     outputs.check(args.out, None)
-    options = replace(tasks.configure(command.typed(args)), **FROM_NOISE)
-    with processes.joined(), start.open_run(options, "generator") as run:
-        codec, classes = train.prepare_codec(run), run.checkpoint["classes"]
+    with processes.joined(), open_run(command.typed(args), "generator", FROM_NOISE) as run:
+        codec, classes = vae.prepare_codec(run), run.classes
         training = from_noise(codec, run.dataset["train"], classes, run.config.flips)
         validation = from_noise(codec, run.validation, classes)
-        ema = train.training_loop(run, codec, training, validation, classes=source_label(classes))
+        ema = train.train_network(run, codec, training, validation, classes=source_label(classes))
         if not processes.is_first():
             return
-        flow = sample.make_flow(ema, codec, run.checkpoint)
+        flow = sample.flow_of(run, ema, codec)
         sampler = sample.Sampler("heun", args.solver_steps, run.config.seed)
 
         def move(x0: Tensor, label: Tensor, noise: sample.Noise) -> Tensor:
             return method(flow, sampler, x0, torch.full_like(label, source_label(classes)), label.clamp(min=1), noise)
 
         record = asdict(sampler) | {"nfe": legs * sampler.nfe, "split": args.split} | record
-        command.translate_split(run, codec, move, args.out, record, classes=True)
+        command.translate_split(run, codec, move, args.out, record, takes_labels=True)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 PAPER_WIDTH = 64
 
 
-def smallest_side(width: int) -> int:
+def smallest_size(width: int) -> int:
     return 32 if width >= PAPER_WIDTH else 16
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import l1_loss
 
 from stochflow import cli
-from stochflow.runs import Run
+from stochflow.run.training import TrainingRun
 
 from . import pixels
 from .adversarial import adam, discriminator_loss, generator_loss, minimise
@@ -21,7 +21,7 @@ from .networks import Generator, PatchGAN
 L1 = 10
 
 
-def fit(run: Run, channels: int, width: int) -> Move:
+def fit(run: TrainingRun, channels: int, width: int) -> Move:
     """Train or resume the networks, and return the function that translates with them."""
     G, D = Generator(channels, width), PatchGAN(2 * channels, width)
     generator, discriminator = adam(G), adam(D)

@@ -5,15 +5,18 @@ A method is one function, fit(run, channels, width). It loops over `steps`, and 
 
 import argparse
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stochflow import UserError, devices, latents, loop, optim, outputs, start, tasks, train
+from stochflow import UserError, devices, optim, tasks, train, vae
 from stochflow.config import Config
-from stochflow.runs import Run
+from stochflow.latents import Latents
+from stochflow.run.encoding import encode_split
+from stochflow.run.start import open_run
+from stochflow.run.training import TrainingRun
+from stochflow.translate import outputs
 
 from . import command, networks
 from .command import Move
@@ -39,28 +42,27 @@ def parser(description: str | None, coupling: bool = True) -> argparse.ArgumentP
     return flags
 
 
-def configure(flags: dict[str, Any], paper: dict[str, Any], laptop: dict[str, Any]) -> Config:
-    """The task says which images; the method's own settings replace the flow's."""
-    if "steps" in flags and "epochs" in flags:
-        raise UserError("give --steps or --epochs, not both.")
+def settings(flags: dict[str, Any], paper: dict[str, Any], laptop: dict[str, Any]) -> dict[str, Any]:
+    """The method's own options, which replace the flow's. The task still says which images."""
     task = tasks.configure(flags)
-    small = side <= 64 if (side := task.patch or task.size) else task.data not in tasks.TASKS
+    size = task.patch or task.size
+    small = size <= 64 if size else task.data not in tasks.TASKS
     own: dict[str, Any] = {"coupling": "paired" if task.paired else "independent", "epochs": None, "crop": 0.0}
-    return replace(task, **NO_FLOW | own | (laptop if small else paper) | flags)
+    return NO_FLOW | own | (laptop if small else paper)
 
 
-def training_images(run: Run) -> tuple[latents.Latents, latents.Latents]:
+def training_images(run: TrainingRun) -> tuple[Latents, Latents]:
     """The training sources and targets, in [-1, 1]."""
-    return latents.encode_split(train.prepare_codec(run), run.dataset["train"], classes=())
+    return encode_split(vae.prepare_codec(run), run.dataset["train"], classes=())
 
 
-def steps(run: Run, **state: Any) -> Iterator[tuple[Tensor, Tensor, float]]:
+def steps(run: TrainingRun, **state: Any) -> Iterator[tuple[Tensor, Tensor, float]]:
     """(sources, targets, learning rate) for each step that is left. The `state` is restored first, and saved often.
 
     The rate falls to nothing over the second half.
     """
-    batches = train.training_batches(*training_images(run), run.config, run.checkpoint["step"])
-    for step in loop.resume_steps("baseline", state, run):
+    batches = train.training_batches(*training_images(run), run.config, run.step)
+    for step in run.steps("baseline", state):
         a, b, *_ = next(batches)  # no-data in either is blank in both, so no network has cause to draw it
         with devices.mixed_precision():  # as the flow trains
             yield a, b, run.config.lr * optim.linear_decay(step, run.config.steps)
@@ -69,7 +71,7 @@ def steps(run: Run, **state: Any) -> Iterator[tuple[Tensor, Tensor, float]]:
 def main(
     args: argparse.Namespace,
     name: str,
-    fit: Callable[[Run, int, int], Move],
+    fit: Callable[[TrainingRun, int, int], Move],
     fixed: dict[str, Any] | None = None,
     paper: dict[str, Any] = PAPER,
     laptop: dict[str, Any] = LAPTOP,
@@ -77,16 +79,16 @@ def main(
 ) -> None:
     """Train the named baseline with `fit`, or find it trained, and then translate a split."""
     outputs.check(args.out, None)
-    config = configure(command.typed(args) | (fixed or {}), paper, laptop)
-    with start.open_run(config, name, signed=True) as run:
+    flags = command.typed(args) | (fixed or {})
+    with open_run(flags, name, settings(flags, paper, laptop), signed=True) as run:
         config = run.config  # with a resumed run's own options
         assert config.width
-        if (side := run.dataset["train"]["target"].shape[-1]) < (least := networks.smallest_side(config.width)):
+        if (size := run.dataset["train"]["target"].shape[-1]) < (least := networks.smallest_size(config.width)):
             raise UserError(
-                f"{name} needs training images or patches of {least} px, not {side}. Raise --size or --patch."
+                f"{name} needs training images or patches of {least} px, not {size}. Raise --size or --patch."
             )
-        codec = train.prepare_codec(run)
+        codec = vae.prepare_codec(run)
         torch.manual_seed(config.seed)
         move = torch.no_grad()(fit(run, codec.channels, config.width))
-        record = {"method": name, "nfe": nfe, "seed": config.seed, "split": args.split}
+        record = {"method": name, "nfe": nfe, "split": args.split}
         command.translate_split(run, codec, move, args.out, record)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate, l1_loss
 
 from stochflow import cli
-from stochflow.runs import Run
+from stochflow.run.training import TrainingRun
 
 from . import pixels
 from .adversarial import generator_loss
@@ -62,7 +62,7 @@ def outside(where: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return l1_loss(weight * x, weight * y)
 
 
-def fit(run: Run, channels: int, width: int) -> Move:
+def fit(run: TrainingRun, channels: int, width: int) -> Move:
     """Train or resume the networks, and return the function that translates with them."""
     G, F = Revealing(channels, width), Hiding(channels, width)
     D_a, D_b = PatchGAN(channels, width), PatchGAN(channels, width)

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stochflow import cli, devices, sample
-from stochflow.runs import Run
+from stochflow.run.training import TrainingRun
 
 from . import pixels
 from .adversarial import adam, discriminator_loss, generator_loss, minimise
@@ -76,7 +76,7 @@ def dependence(E: PatchGAN, p: Tensor, q: Tensor, k: Tensor) -> tuple[Tensor, Te
     return E(torch.cat([p, p], dim=1), k).mean(), E(torch.cat([p, q], dim=1), k).flatten().logsumexp(dim=0)
 
 
-def fit(run: Run, channels: int, width: int) -> Move:
+def fit(run: TrainingRun, channels: int, width: int) -> Move:
     """Train or resume the networks, and return the function that translates with them."""
     G, D, E = Predictor(channels, width), PatchGAN(channels, width, STEPS), PatchGAN(4 * channels, width, STEPS)
     c = 4 * width

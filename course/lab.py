@@ -10,32 +10,37 @@ from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
-from torch import Tensor
+from torch import Tensor, nn
 
 from course.gaussians import M0, M1, S0, S1, exact_fields
-from stochflow import cli, interpolants, metrics, plots, sample, shells
+from stochflow import UserError, cli, interpolants, metrics, plots, sample, shells, train
+from stochflow.config import Config
+
+
+class Network(nn.Module):
+    """A small MLP for v and eta, on points in d dimensions."""
+
+    def __init__(self, d: int) -> None:
+        super().__init__()
+        self.layers = shells.mlp(d + 1, 64, 64, 64, 2 * d)
+
+    def forward(self, x: Tensor, t: Tensor, _: Tensor) -> tuple[Tensor, ...]:
+        return self.layers(torch.cat([x, 8 * t.expand(len(x))[:, None] - 4], dim=1)).chunk(2, dim=1)
+
+
+def on_paths(x0: Tensor, x1: Tensor, label: Tensor, config: Config, _: bool) -> train.Noisy:
+    """Stands in for `train.noisy_batch`, which is left to write until assignment 3."""
+    t, z = interpolants.draw_times(x0), torch.randn_like(x0)
+    x_t, slope = interpolants.interpolate(x0, x1, z, t, interpolants.make_gamma("sin2", config.gamma_scale))
+    return x_t, t, label, slope, config.gamma_scale * z  # the labs use a scale of 0 or 1
 
 
 def fit(draw: Callable[[], tuple[Tensor, Tensor]], a: float, steps: int = 1500) -> interpolants.Model:
     """A small network, trained on the batches (x0, x1) that `draw` gives."""
-    d = draw()[0].shape[1]
-    network = shells.mlp(d + 1, 64, 64, 64, 2 * d)
-    optimiser = torch.optim.Adam(network.parameters(), 0.01)
-
-    def model(x: Tensor, t: Tensor, _: object = None) -> tuple[Tensor, Tensor]:
-        v, eta = network(torch.cat([x, 8 * t.expand(len(x))[:, None] - 4], dim=1)).chunk(2, dim=1)
-        return v, eta
-
-    for step in range(steps):
-        x0, x1 = draw()
-        t, z = interpolants.draw_times(x0), torch.randn_like(x0)
-        x_t, velocity = interpolants.interpolate(x0, x1, z, t, interpolants.make_gamma("sin2", a))
-        optimiser.param_groups[0]["lr"] = 0.01 * (1 - step / steps)
-        optimiser.zero_grad()
-        interpolants.losses(model, x_t, t, t, velocity, z if a else 0 * z).sum().backward()
-        optimiser.step()
-    network.requires_grad_(False)
-    return model
+    model, batches = Network(draw()[0].shape[1]), (draw() for _ in range(steps))
+    config = Config(gamma_scale=a, steps=steps, lr=0.01, weight_decay=0)
+    *_, (_, _, ema) = train.training_loop(model, batches, config, make_noisy=on_paths)
+    return ema
 
 
 def gaussians(n: int) -> tuple[Tensor, Tensor]:
@@ -91,7 +96,7 @@ def scoring(figure: Figure) -> None:
         found = [metrics.fid(torch.randn(n, d), torch.randn(n, d) + shift) for n in counts]
         (line,) = by_count.semilogx(counts, found, ".-", label=f"true distance {d * shift**2:.1f}")
         by_count.axhline(d * shift**2, color=line.get_color(), linestyle=":")
-    by_count.set(title="FID depends on the number of images", xlabel="images a side", ylabel="FID")
+    by_count.set(title="FID depends on the number of images", xlabel="images in each set", ylabel="FID")
     kept = torch.linspace(0, 0.6, 13)
     for n in (32, 512):
         source, other = torch.randn(2, n, 2, 8, 8)
@@ -138,7 +143,7 @@ def main(argv: Sequence[str]) -> None:
     try:
         LABS[args.assignment](figure)
     except NotImplementedError as blank:
-        raise cli.UserError(f"first write {blank}") from None
+        raise UserError(f"first write {blank}") from None
     args.out.mkdir(parents=True, exist_ok=True)
     plots.save(figure, path)
     print(f"Picture: {path}")

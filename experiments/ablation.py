@@ -17,9 +17,10 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from stochflow import cli, image_sets, metrics, plots, storage, tasks, train, verdict
-from stochflow.data import Images
-from stochflow.score_table import controls
+from stochflow import cli, plots, storage, survey, tasks, train
+from stochflow.data import ImageSet
+from stochflow.scores import features, verdict
+from stochflow.scores.tables import controls
 from stochflow.tasks.published import INJECTIONS
 
 from . import common
@@ -34,7 +35,7 @@ Measure = Callable[..., dict[str, Any]]  # (changes to the recipe, flags of samp
 Curves = dict[str, dict[str, dict[Any, float]]]  # panel -> curve -> position -> FID
 
 
-def copied(generated: Images, trained: Images) -> float:
+def copied(generated: ImageSet, trained: ImageSet) -> float:
     """The share of outputs that copy any training target, as in the verdict of train.py: about 0 for new images."""
     batches = (batch.pixels() for batch in trained.batches())
     return float(verdict.copied(generated.spread(MOST).pixels(), batches).float().mean())
@@ -100,19 +101,19 @@ def main(argv: Sequence[str]) -> None:
 
     @cache  # the recipe itself is a point of every panel
     def score(folder: Path) -> dict[str, Any]:
-        generated = image_sets.read_folder(folder / "generated")
+        generated = survey.read_folder(folder / "generated")
         return common.scores_of(folder, inception) | {"copied": copied(generated, targets)}
 
     def measure(changes: dict[str, Any], **sampler: object) -> dict[str, Any]:
         options = RECIPE | {"seed": 0} | changes
         name = "-".join(f"{option}_{value}" for option, value in options.items() if option != "coupling")
         if name not in trained:
-            trained[name] = train.train(tasks.configure(flags | options | {"out": str(out / name)}))
+            trained[name] = train.train(flags | options | {"out": str(out / name)})
         usual = {"solver": "heun", "steps": 50, "kappa": 0, "noise": options["source_noise"]}
         return score(common.sampled(trained[name], split, **usual | sampler))
 
     with redirect_stdout(sys.stderr):
-        metrics.feature_extractor(inception)  # a missing download should not wait for hours of training
+        features.feature_extractor(inception)  # a missing download should not wait for hours of training
         rows = headline(measure)
         rows |= {} if only else one_left_out(measure)
         panels = {} if only else curves(measure)

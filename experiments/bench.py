@@ -7,7 +7,6 @@ On CUDA, the paper's own step is added.
     python -m experiments.bench --inception torchvision
 """
 
-import copy
 import os
 import shutil
 import sys
@@ -16,7 +15,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
-from functools import partial
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from statistics import median
@@ -27,11 +26,13 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from stochflow import cli, data, devices, latents, metrics, sample, scored, storage, tasks, train, transforms, unet
-from stochflow.config import INCEPTION, Config
+from stochflow import cli, data, devices, sample, storage, tasks, train, unet
+from stochflow.config import Config
+from stochflow.data import transforms
 from stochflow.formats import write_image
 from stochflow.latents import Latents
 from stochflow.pretrained import weights
+from stochflow.scores import features, sets
 
 from . import common
 
@@ -45,8 +46,8 @@ Column = dict[str, str]  # what was timed -> the result
 def make_folder(root: Path, images: int, size: int, scene: int) -> None:
     rng = np.random.default_rng(0)
 
-    def picture(side: int) -> np.ndarray:
-        blocks = rng.integers(0, 224, (side // 8, side // 8, 3), np.uint8).repeat(8, axis=0).repeat(8, axis=1)
+    def picture(width: int) -> np.ndarray:
+        blocks = rng.integers(0, 224, (width // 8, width // 8, 3), np.uint8).repeat(8, axis=0).repeat(8, axis=1)
         return blocks + rng.integers(0, 32, blocks.shape, np.uint8)
 
     for name, length in [("trainA", images), ("trainB", images), ("testA", TEST_IMAGES), ("testB", TEST_IMAGES)]:
@@ -69,10 +70,10 @@ def time_commands(root: Path, size: int, inception: str) -> Column:
 
     def measure(name: str, words: list[str]) -> None:
         seconds, memory = common.time_command(words)
-        column[name] = f"{seconds:.1f} s" + f", {memory:.1f} GB" * (memory > 0)
+        column[name] = f"{seconds:.1f} s, {memory:.1f} GB" if memory > 0 else f"{seconds:.1f} s"
 
     installed = shutil.which("stochflow")
-    for interface in ["script", *["command"] * bool(installed)]:
+    for interface in ["script", "command"] if installed else ["script"]:
         for folder in [Path(run), *(path for path in root.glob("cache/*") if path.name != "weights")]:
             shutil.rmtree(folder, ignore_errors=True)
         for name, (script, *arguments) in commands.items():
@@ -119,11 +120,9 @@ def ceiling() -> float:
 
 def time_step(config: Config, shape: Sequence[int]) -> str:
     """The real training step, coupling included, on random latents. It is compiled if such a run would be."""
-    none = torch.zeros(2048, dtype=torch.long)
-    stored = (devices.resident(torch.randn(1, len(none), *shape)) for _ in range(2))
-    sources, targets = (Latents(partial(latents.lookup, x), tuple(shape), none, none) for x in stored)
+    sources, targets = (replace(Latents.of(devices.resident(torch.randn(2048, *shape))), turns=True) for _ in range(2))
     model = devices.place(unet.UNet(**unet.architecture(shape[0], shape[-1], config.width)))
-    ema, optimiser = copy.deepcopy(model), train.make_optimiser(model, config)
+    ema, optimiser, *_ = train.first_state(model, config)
     batches, steps = train.training_batches(sources, targets, config), count()
 
     def step(network: nn.Module) -> None:
@@ -139,9 +138,9 @@ def time_step(config: Config, shape: Sequence[int]) -> str:
 def time_stages(root: Path, size: int, inception: str) -> Column:
     """Each stage by itself, with the run that `time_commands` left."""
     config, flow = tasks.configure({"data": str(root), "size": size}), sample.load(root / "run")
-    split, sampler = tasks.load(config)["train"], sample.choose_sampler(flow.options, {})
+    split, sampler = tasks.load(config)["train"], sample.choose_sampler(flow.run.options, {})
     sources, few = split["source"], split["source"].first(TEST_IMAGES)
-    features, batch = metrics.feature_extractor(inception), few.pixels()
+    extract, batch = features.feature_extractor(inception), few.pixels()
 
     def rate(images: int, job: Job, warm: bool = True) -> str:
         return f"{images / seconds(job, warm=warm):,.0f} images/s"
@@ -149,10 +148,10 @@ def time_stages(root: Path, size: int, inception: str) -> Column:
     files = sorted(sources.paths())
     return {
         "reading": rate(len(files), lambda: data.in_parallel(transforms.load, files), warm=False),
-        "encoding": rate(len(batch), lambda: latents.encode(flow.codec, batch, "source")),
-        f"a step of {config.batch}": time_step(config, latents.encode(flow.codec, batch[:1], "source").shape[1:]),
+        "encoding": rate(len(batch), lambda: flow.codec.encode(batch)),
+        f"a step of {config.batch}": time_step(config, flow.codec.encode(batch[:1]).shape[1:]),
         f"sampling, {sampler.nfe} NFE": rate(len(few), lambda: deque(sample.translate(flow, sampler, few), maxlen=0)),
-        "Inception": rate(len(few), lambda: features(scored.signed(few, few)), warm=False),
+        "Inception": rate(len(few), lambda: extract(sets.signed(few, few)), warm=False),
     }
 
 
@@ -179,7 +178,7 @@ def time_everything(inception: str) -> str:
 
 def main(argv: Sequence[str]) -> None:
     parser = cli.Parser(__doc__)
-    parser.add_argument("--inception", **INCEPTION)
+    parser.add_argument("--inception", **sets.INCEPTION)
     inception, device = parser.parse_args(argv).inception, devices.pick()
     name = torch.cuda.get_device_name() if device.type == "cuda" else f"{device}, {torch.get_num_threads()} threads"
     with redirect_stdout(sys.stderr):

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from stochflow import sample, start, tasks, train
+from stochflow import sample, tasks, vae
+from stochflow.run.start import open_run
 
 from . import common
 from .common import as_flags
@@ -57,11 +58,8 @@ def call(script: str, options: dict[str, Any], folder: Path, split: str, sampler
 def train_autoencoder(options: dict[str, Any]) -> None:
     """Put the task's autoencoder into the cache, if it needs training, so that no method is timed on that."""
     if tasks.configure(options).vae_steps:
-        with (
-            tempfile.TemporaryDirectory() as scratch,
-            start.open_run(tasks.configure(options | {"out": scratch})) as run,
-        ):
-            train.prepare_codec(run)
+        with tempfile.TemporaryDirectory() as scratch, open_run(options | {"out": scratch}) as run:
+            vae.prepare_codec(run)
 
 
 def pace(script: str, options: dict[str, Any]) -> float:

@@ -18,10 +18,13 @@ from typing import Any
 from torch import Tensor
 
 import stochflow
-from stochflow import UserError, checkpoints, held_out, metrics, provenance, sample, scored, tasks, train
-from stochflow.config import INCEPTION, Config
-from stochflow.data import Images, Split
-from stochflow.outputs import RECORD, read_record
+from stochflow import UserError, metrics, sample, tasks, train
+from stochflow.config import Config
+from stochflow.data import ImageSet, Split
+from stochflow.run import Run, held_out, provenance
+from stochflow.run.options import make_parser
+from stochflow.scores import features, sets
+from stochflow.translate.outputs import RECORD, read_record
 
 Rows = dict[str, dict[str, Any]]  # a row's name -> its scores
 
@@ -38,12 +41,12 @@ COLUMNS = {
 
 def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", choices=["test", "val"], default="test", help="compare settings on val")
-    parser.add_argument("--inception", **INCEPTION)
+    parser.add_argument("--inception", **sets.INCEPTION)
 
 
 def parser(description: str | None, without: Iterable[str]) -> argparse.ArgumentParser:
     """The flags of train.py, less those that the experiment sets itself."""
-    flags = train.parser(description, without={*without, "out"})
+    flags = make_parser(description, train.CHOICES, {*without, "out"})
     flags.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the runs and the results")
     add_scoring_flags(flags)
     return flags
@@ -64,7 +67,7 @@ def as_flags(options: dict[str, Any]) -> list[str]:
 def sampled(run: Path, split: str, **sampler: object) -> Path:
     """The folder with the run's outputs under those flags of sample.py. It is kept until the run changes."""
     out = run / "-".join([split, *(f"{name}_{value}" for name, value in sampler.items())])
-    if read_record(out, RECORD).get("training_step") != checkpoints.load(run)["step"] or (
+    if read_record(out, RECORD).get("training_step") != Run.load(run).step or (
         (run / held_out.FILE).stat().st_mtime > (out / RECORD).stat().st_mtime
     ):
         sample.main([str(run), *as_flags(sampler | {"out": out, "split": split})])
@@ -73,21 +76,22 @@ def sampled(run: Path, split: str, **sampler: object) -> Path:
 
 def scores_of(out: Path, inception: str) -> dict[str, Any]:
     """Every score of an output folder, with its NFE."""
-    scores = metrics.score_sets(scored.read_sets(scored.folders_of(out, {})), metrics.feature_extractor(inception))
+    scores = metrics.score_sets(sets.read_sets(sets.folders_of(out, {})), features.feature_extractor(inception))
     return scores | {"nfe": read_record(out, RECORD)["nfe"]}
 
 
-def real_targets(config: Config, split: Split) -> Images:
+def real_targets(config: Config, split: Split) -> ImageSet:
     """What a perfect method would give for a split: as many training targets as that has sources."""
     return tasks.load(replace(config, max_train=None))["train"]["target"].spread(len(split["source"]))
 
 
-def distances(images: Images, targets: Images, extract: Callable[[Images], Tensor]) -> dict[str, Any]:
+def distances(images: ImageSet, targets: ImageSet, extract: Callable[[ImageSet], Tensor]) -> dict[str, Any]:
     """FID and KID between a set that is in no folder and the targets."""
     if min(len(images), len(targets)) < 2:
-        raise UserError("an FID needs at least two held-out images a side. Add more images.")
-    sets = {"generated": scored.signed(images, targets), "target": scored.signed(targets, targets)}
-    return metrics.distances({kind: extract(x) for kind, x in scored.with_shared_gaps(sets).items()})
+        raise UserError("an FID needs at least two held-out images on each side. Add more images.")
+    both = {"generated": images, "target": targets}
+    unlabelled = {kind: sets.signed(x.of(replace(item, label="") for item in x), targets) for kind, x in both.items()}
+    return metrics.score_sets(unlabelled, extract)
 
 
 def markdown(title: str, rows: Rows, columns: Iterable[str] = COLUMNS) -> str:

@@ -20,10 +20,14 @@ from typing import Any, NamedTuple
 
 from stochflow.floweo import adapt
 
-from stochflow import UserError, checkpoints, cli, held_out, image_sets, metrics, plots, privacy, storage, tasks
+from stochflow import UserError, cli, plots, storage, survey, tasks
 from stochflow.config import Config, number
-from stochflow.outputs import RECORD, read_record
-from stochflow.score_table import controls
+from stochflow.hashing import digest
+from stochflow.run import Run, held_out
+from stochflow.scores import features
+from stochflow.scores.tables import controls
+from stochflow.storage import privacy
+from stochflow.translate.outputs import RECORD, read_record
 
 from . import budget, common
 from .ablation import RECIPE, STANDARD
@@ -68,7 +72,7 @@ def draw(path: Path, folders: dict[str, Path]) -> None:
     """The same sources through every method."""
     first = next(iter(folders.values()))
     rows = {"source": first / "source"} | {name: folder / "generated" for name, folder in folders.items()}
-    sets = {name: image_sets.read_folder(folder) for name, folder in (rows | {"target": first / "target"}).items()}
+    sets = {name: survey.read_folder(folder) for name, folder in (rows | {"target": first / "target"}).items()}
     scales = {name: sets["source" if name == "source" else "target"].black_white for name in sets}
     shown = {name: plots.Row(images.first(plots.COLUMNS).pixels(), scales[name]) for name, images in sets.items()}
     with privacy.as_private_as({file for images in sets.values() for file in images.paths()}, path):
@@ -96,7 +100,7 @@ def run_method(name: str, flags: dict[str, Any], out: Path, results: dict[str, A
         row["memory"] = costs["memory"]
         row["seconds"] = costs["pace"] * options["steps"]
     if settings["masks"]:
-        test = adapt.prepare(run, checkpoints.load(run)["options"], split)
+        test = adapt.prepare(Run.load(run), split)
         row["downstream"] = adapt.compare_folder(test, out / name)
     results["rows"][name] = row
     save(out, results)
@@ -129,9 +133,12 @@ def main(argv: Sequence[str]) -> None:
     if needy := set(chosen or ()) - set(available):
         raise UserError(f"{min(needy)} needs pairs. Add --paired, or leave it out of --methods.")
     dataset = tasks.load(config)
-    settings |= {"paired": config.paired, "masks": config.paired and bool(dataset[settings["split"]]["target"].masks)}
+    settings |= {
+        "paired": config.paired,
+        "masks": config.paired and any(item.mask for item in dataset[settings["split"]]["target"]),
+    }
     recipes = repr((replace(config, data="", root=None), available))  # the data may move; a default may be edited
-    settings["data"] = storage.digest(recipes, [x.origin() for split in dataset.values() for x in split.values()])
+    settings["data"] = digest(recipes, [x.origin() for split in dataset.values() for x in split.values()])
     results = read_record(out, RESULTS) or {"settings": settings, "plans": {}, "rows": {}}
     if results.get("settings") != settings:
         raise UserError(f"{out} holds results from other data, flags or defaults. Use those, or choose another --out.")
@@ -140,7 +147,7 @@ def main(argv: Sequence[str]) -> None:
     with redirect_stdout(sys.stderr):
         budget.train_autoencoder(flags)
         held = held_out.without_duplicates(dataset[settings["split"]])
-        extract = metrics.feature_extractor(settings["inception"])
+        extract = features.feature_extractor(settings["inception"])
         floor = common.distances(common.real_targets(config, held), held["target"], extract)
         for name in chosen or available:
             if name not in results["rows"]:

@@ -21,12 +21,15 @@ from typing import Any
 
 import torch
 
-from stochflow import UserError, cli, data, image_sets, latents, metrics, privacy, sample, start, storage, tasks, train
-from stochflow.config import COUNT, SIDE, Config
-from stochflow.data import Images
-from stochflow.normalisation import to_signed
-from stochflow.rescaling import rescaled, scale_of
-from stochflow.transforms import rounded
+from stochflow import UserError, cli, data, metrics, sample, survey, tasks, train
+from stochflow.config import COUNT, SIZE, Config
+from stochflow.data import ImageSet
+from stochflow.data.brightness import to_signed
+from stochflow.data.rescaling import moments_of, rescaled
+from stochflow.data.transforms import rounded
+from stochflow.hashing import digest
+from stochflow.run import options
+from stochflow.storage import privacy
 
 from . import common, known_answers
 
@@ -38,28 +41,27 @@ TRAINING_OPTIONS = {
 }  # fmt: skip
 
 
-def trained(folder: Path, flags: dict[str, Any], seed: int) -> sample.Flow:
+def trained(folder: Path, flags: dict[str, Any], seed: int) -> sample.TrainedFlow:
     """The flow that those flags make of the task in that folder. Its run lies beside the task."""
-    run = folder.with_name(f"{folder.name}-seed{seed}-{storage.digest(sorted(flags.items()))[:6]}")
-    options = flags | {"data": str(folder), "out": str(run), "seed": seed, "invert": False, "nodata": "none"}
-    return sample.load(train.train(tasks.configure(options)))
+    run = folder.with_name(f"{folder.name}-seed{seed}-{digest(sorted(flags.items()))[:6]}")
+    own = {"data": str(folder), "out": str(run), "seed": seed, "invert": False, "nodata": "none"}
+    return sample.load(train.train(flags | own))
 
 
-def score_change(images: Images, change: str, out: Path, flags: dict[str, Any], seed: int) -> dict[str, float]:
+def score_change(images: ImageSet, change: str, out: Path, flags: dict[str, Any], seed: int) -> dict[str, float]:
     """The mean PSNR of the flow's outputs and of the two controls', on the sources that were kept back."""
     pixels, truths = known_answers.write_change(images, change, out / change)
-    sources = data.in_memory(pixels, [str(number) for number in range(len(pixels))], images.dtype)
+    numbered = data.in_memory(pixels, images.dtype)
+    sources = numbered.of(replace(item, name=str(number)) for number, item in enumerate(numbered))
     flow = trained(out / change, flags, seed)
-    training = tasks.load(start.stored_config(out, flow.options))["train"]
-    scales = {side: scale_of(own) for side, own in training.items()}
-    encoded = latents.encode(flow.codec, pixels, "source")
+    training = tasks.load(options.stored_config(flow.run))["train"]
     outputs = {
-        "rescaled": rescaled(sources, training["target"], scales),
-        "no_network": latents.decode_batch(flow.codec, encoded, sources, images.dtype),
-        "flow": data.concatenate(sample.translate(flow, sample.choose_sampler(flow.options, {}), sources)),
+        "rescaled": rescaled(sources, training["target"], list(map(moments_of, training.values()))),
+        "no_network": sources.holding(flow.codec.decode(flow.codec.encode(pixels), pixels), images.dtype),
+        "flow": data.concatenate(flow.translator({}).batches(sources)),
     }
 
-    def psnr(output: Images) -> float:
+    def psnr(output: ImageSet) -> float:
         both = (to_signed(x, images.black_white) for x in (rounded(output.pixels(), images.dtype), truths))
         return float(metrics.psnr(*both).nanmean())
 
@@ -74,15 +76,15 @@ def score_stars(out: Path, flags: dict[str, Any], seed: int) -> dict[str, float]
     return known_answers.photometry(flow(field.source).reshape(field.truth.shape), field)
 
 
-def read_images(folder: Path, size: int) -> Images:
+def read_images(folder: Path, size: int) -> ImageSet:
     """A folder's images at that size, in memory."""
-    images = image_sets.read_folder(folder, mixed_sizes=True)
+    images = survey.read_folder(folder)
     if len(images) < FEWEST:
         raise UserError(f"{folder} has {len(images)} images, and two sides and their test need at least {FEWEST}.")
     small = known_answers.shrunk(images, size)
     pixels = torch.cat([batch.pixels() for batch in small.batches()])
     dtype = "float32" if pixels.isnan().any() else small.dtype  # only floats can hold no-data
-    return replace(data.in_memory(pixels, small.names, dtype), files=images.files)
+    return small.holding(pixels, dtype)
 
 
 def by_key(seeds: Sequence[dict[str, float]]) -> dict[str, list[float]]:
@@ -90,13 +92,13 @@ def by_key(seeds: Sequence[dict[str, float]]) -> dict[str, list[float]]:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = train.parser(__doc__, without={field.name for field in fields(Config)} - TRAINING_OPTIONS)
+    parser = options.make_parser(__doc__, train.CHOICES, {field.name for field in fields(Config)} - TRAINING_OPTIONS)
     images = parser.add_mutually_exclusive_group(required=True)
     images.add_argument("images", nargs="?", type=Path, metavar="DIR", help="a folder of images of one kind")
     images.add_argument("--stars", action="store_true", help="simulated star fields, in place of DIR")
     changes = list(known_answers.CHANGES)
     parser.add_argument("--changes", nargs="+", choices=changes, default=changes, help="default: all")
-    parser.add_argument("--size", type=SIDE, default=32, metavar="PX", help="of the central squares (default: 32)")
+    parser.add_argument("--size", type=SIZE, default=32, metavar="PX", help="of the central squares (default: 32)")
     parser.add_argument("--seeds", type=COUNT, default=1, help="how many to train with (default: 1)")
     parser.add_argument("--out", type=Path, default=Path("runs/faithfulness"), help="default: runs/faithfulness")
     return parser
@@ -113,7 +115,7 @@ def main(argv: Sequence[str]) -> None:
     if out.resolve().is_relative_to(folder.resolve()):
         raise UserError(f"{out} lies inside {folder}, and would be read as images next time. Choose another --out.")
     images = read_images(folder, size)
-    out = out / f"{folder.resolve().name}-{storage.digest([storage.digest(x.pixels()) for x in images.batches()])[:6]}"
+    out = out / f"{folder.resolve().name}-{digest([digest(x.pixels()) for x in images.batches()])[:6]}"
     with redirect_stdout(sys.stderr), privacy.as_private_as(images.paths(), out):
         rows = {name: by_key([score_change(images, name, out, flags, seed) for seed in seeds]) for name in changes}
     print(common.markdown("PSNR in dB", rows))

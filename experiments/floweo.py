@@ -19,12 +19,12 @@ from typing import Any
 import torch
 from stochflow.floweo import adapt, report
 
-from stochflow import interpolants, metrics, sample, train, vae
-
-# isort: split
-from stochflow import UserError, autoencoders, checkpoints, cli, held_out, latents, runs, start, storage, tasks
+from stochflow import UserError, cli, interpolants, sample, storage, tasks, train, vae
 from stochflow.cli import note
-from stochflow.score_table import controls
+from stochflow.run import AUTOENCODER, Run, autoencoders, checkpoints, held_out
+from stochflow.run.options import stored_config
+from stochflow.scores import features
+from stochflow.scores.tables import controls
 from stochflow.tasks.tiles import TUNED_DECODER
 
 from . import common
@@ -40,7 +40,7 @@ def row(scores: dict[str, Any], case: str = "adapted") -> dict[str, float]:
 
 def draw_pairings(run: Path, split: str, path: Path) -> None:
     codec = sample.load(run).codec
-    x0, x1 = (latents.encode(codec, x.first(32).pixels(), side) for side, x in held_out.load(run, split).items())
+    x0, x1 = (codec.encode(x.first(32).pixels(), side) for side, x in held_out.load(run, split).items())
     drawn = torch.randperm(len(x0), generator=torch.Generator().manual_seed(0))
     transported = interpolants.ot_coupling(x0, x1, torch.zeros(len(x0)))
     report.draw_pairings(path, {"independent": drawn, "minibatch OT": transported, "paired": torch.arange(len(x0))})
@@ -48,12 +48,11 @@ def draw_pairings(run: Path, split: str, path: Path) -> None:
 
 def with_decoder(run: Path, tiny: autoencoders.Choice, steps: int) -> Path:
     """A copy of the run whose decoder is tuned for that many steps. The encoder never changes, so one flow serves."""
-    checkpoint, copy = checkpoints.load(run), run / f"decoder-{steps}"
-    options = replace(start.stored_config(run, checkpoint["options"]), vae_steps=steps)
-    codec = latents.load_codec(checkpoint["codec"], None)
+    flow, copy = sample.load(run), run / f"decoder-{steps}"
+    config, codec = replace(stored_config(flow.run), vae_steps=steps), flow.codec
+    job = autoencoders.AutoencoderJob(tiny, config, tasks.load(config)["train"], codec.channels, codec.normalise)
     copy.mkdir(exist_ok=True)
-    images = autoencoders.TrainingImages(tasks.load(options)["train"], codec.scales, codec.channels)
-    runs.save_autoencoder(copy, vae.load_or_train(tiny, images, options))
+    storage.save(copy / AUTOENCODER, vae.load_or_train(job))
     for name in (checkpoints.FILE, held_out.FILE):
         shutil.copy(run / name, copy / name)
     return copy
@@ -66,13 +65,12 @@ def main(argv: Sequence[str]) -> None:
     out, split, inception, tiny = (flags.pop(name) for name in ("out", "split", "inception", "tiny"))
 
     def trained(name: str, **changes: Any) -> Path:
-        return train.train(tasks.configure(flags | {"paired": True, "out": str(out / name)} | changes))
+        return train.train(flags | {"paired": True, "out": str(out / name)} | changes)
 
     with redirect_stdout(sys.stderr):
-        metrics.feature_extractor(inception)  # a missing download should not wait for hours of training
+        features.feature_extractor(inception)  # a missing download should not wait for hours of training
         paired = trained("paired", coupling="paired")
-        options = checkpoints.load(paired)["options"]
-        test = adapt.prepare(paired, options, split)
+        options, test = Run.load(paired).options, adapt.prepare(Run.load(paired), split)
         draw_pairings(paired, split, out / "pairings.png")
 
         def scores(run: Path, steps: int = 50, kappa: int = 10) -> dict[str, Any]:

@@ -14,8 +14,9 @@ import torch.nn.functional as F
 from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
-from stochflow import storage, transforms
-from stochflow.data import Images
+from stochflow import storage
+from stochflow.data import ImageSet, transforms
+from stochflow.hashing import seed_from
 
 Change = Callable[[Tensor], Tensor]  # of one image (C, H, W), with black at 0 and white at 1
 
@@ -24,7 +25,7 @@ COLOURS = torch.tensor([[0.8, 0.2, 0], [0.1, 0.7, 0.1], [0, 0.3, 0.6]])  # `tone
 
 SKY, READ_NOISE, SEEING = 100.0, 3.0, {"A": 1.3, "B": 1.8}  # the seeing is a Gaussian's deviation, in pixels
 FAINTEST, BRIGHTEST, PIXELS_PER_STAR = 300.0, 3e5, 900
-APERTURE = 11  # pixels a side
+APERTURE = 11  # pixels in height and width
 
 
 def unchanged(x: Tensor) -> Tensor:
@@ -58,24 +59,24 @@ def save(path: Path, image: Tensor, dtype: str) -> None:
         storage.write(path, content.getvalue())
 
 
-def shrunk(images: Images, size: int) -> Images:
+def shrunk(images: ImageSet, size: int) -> ImageSet:
     """The central square of each image at that size. It is resized bicubically, which keeps detail to be blurred."""
 
-    def read(name: str) -> Tensor:
-        square = transforms.centre_square(images.read(name))[None]
+    def shrink(image: Tensor) -> Tensor:
+        square = transforms.centre_square(image)[None]
         resized = F.interpolate(square, (size, size), mode="bicubic", antialias=True)[0]
         return transforms.rounded(resized, dtype)
 
     dtype = "uint8" if images.dtype == "uint8" else "float32"
-    return Images(read, images.names, (images.shape[0], size, size), dtype)
+    return images.map(shrink, shape=(images.shape[0], size, size), dtype=dtype)
 
 
-def write_change(images: Images, change: str, folder: Path) -> tuple[Tensor, Tensor]:
+def write_change(images: ImageSet, change: str, folder: Path) -> tuple[Tensor, Tensor]:
     """Deal the images to the two sides, and change them. Returns the sources that were kept back, and their truths."""
     (black, white), (to_source, to_target) = images.black_white, CHANGES[change]
 
     def changed(index: int, function: Change) -> Tensor:
-        x = function((images.read(images.names[index]) - black) / (white - black))
+        x = function((images.items[index].read() - black) / (white - black))
         return transforms.rounded(black + (white - black) * x, images.dtype)
 
     order = np.random.default_rng(0).permutation(len(images))
@@ -97,7 +98,7 @@ class Field(NamedTuple):
 
 def write_stars(folder: Path, seed: int) -> Field:
     """Eight fields a side. The targets have worse seeing, and fluxes from the same law, which has a very long tail."""
-    rng = np.random.default_rng(storage.seed_from("stars", seed))
+    rng = np.random.default_rng(seed_from("stars", seed))
 
     def draw_stars(size: int) -> np.ndarray:
         flux = np.minimum(FAINTEST * rng.uniform(size=(size, size)) ** (-1 / 0.8), BRIGHTEST)

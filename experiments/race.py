@@ -21,9 +21,13 @@ import torch.nn.functional as F
 from stochflow.baselines import command
 from torch import Tensor, nn
 
-from stochflow import UserError, cli, devices, latents, metrics, sample, start, tasks, train
+from stochflow import UserError, cli, devices, sample, tasks, train, vae
 from stochflow.cli import need
 from stochflow.config import number
+from stochflow.latents import Latents
+from stochflow.run.encoding import encode_split
+from stochflow.run.start import open_run
+from stochflow.scores import features
 
 from . import common
 
@@ -32,7 +36,7 @@ SETTINGS = [(32, 3e-4), (32, 1e-3), (32, 3e-3), (64, 3e-4), (64, 1e-3)]  # Torch
 TRIAL = 0.1  # of its time, for each of those
 
 
-def fit_torchcfm(sides: train.Sides, width: int, lr: float, seconds: float) -> tuple[nn.Module, int]:
+def fit_torchcfm(sides: Sequence[Latents], width: int, lr: float, seconds: float) -> tuple[nn.Module, int]:
     """Train for that long. Returns the averaged weights, and the number of steps."""
     matcher = need("torchcfm", "The race").ExactOptimalTransportConditionalFlowMatcher()
     shape, attended = tuple(sides[0].shape), str(sides[0].shape[-1] + 1)  # no level but its middle has attention
@@ -54,11 +58,11 @@ def fit_torchcfm(sides: train.Sides, width: int, lr: float, seconds: float) -> t
 
 def run_torchcfm(flags: dict[str, Any], setting: tuple[int, float], seconds: float, out: Path, split: str) -> int:
     """Train TorchCFM, write its outputs to `out`, and return its number of steps."""
-    config = tasks.configure(flags | {"vae": "none", "vae_steps": 0, "plain": True, "out": str(out / "run")})
-    with start.open_run(config, "torchcfm", signed=True) as run:
-        codec = train.prepare_codec(run)
-        sides = latents.encode_split(codec, run.dataset["train"], classes=())
-        torch.manual_seed(config.seed)
+    flags = flags | {"vae": "none", "vae_steps": 0, "plain": True, "out": str(out / "run")}
+    with open_run(flags, "torchcfm", signed=True) as run:
+        codec = vae.prepare_codec(run)
+        sides = encode_split(codec, run.dataset["train"], classes=())
+        torch.manual_seed(run.config.seed)
         ema, steps = fit_torchcfm(sides, *setting, seconds)
 
         @torch.no_grad()
@@ -82,7 +86,7 @@ def main(argv: Sequence[str]) -> None:
         return common.scores_of(out / name, inception) | {"steps": steps, "seconds": seconds}
 
     with redirect_stdout(sys.stderr):
-        metrics.feature_extractor(inception)  # a missing download should not wait for the training
+        features.feature_extractor(inception)  # a missing download should not wait for the training
         trials = {s: torchcfm(f"trial-{s[0]}-{s[1]:g}", s, TRIAL * 60 * minutes, "val") for s in SETTINGS}
         best = min(trials, key=lambda setting: trials[setting]["fid"])
         rows = {"TorchCFM": (theirs := torchcfm("torchcfm", best, 60 * minutes, split))}

@@ -8,13 +8,14 @@ autoencoder  the same images after a trip through the run's autoencoder: what a 
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
 
-from stochflow import UserError, checkpoints, cli, held_out, latents, metrics, sample, start, tasks
-from stochflow.transforms import rounded
+from stochflow import UserError, cli, sample, tasks
+from stochflow.data.transforms import rounded
+from stochflow.run import held_out, options, start
+from stochflow.scores import features
 
 from . import common
 
@@ -25,22 +26,19 @@ def main(argv: Sequence[str]) -> None:
     common.add_scoring_flags(parser)
     args = parser.parse_args(argv)
     flow, split = sample.load(args.run), held_out.load_for_sampling(args.run, args.split)
-    config = start.stored_config(args.run, flow.options)
-    if config.data not in tasks.TASKS and not Path(config.data).exists():
+    config = options.stored_config(flow.run)
+    if options.is_folder(config) and not Path(config.data).exists():
         raise UserError(f"the floor needs the run's training images, which are no longer at {config.data}.")
-    if config.vae != "file" and start.read_inputs(config).inputs != checkpoints.load(args.run)["inputs"]:
+    if start.plan(config, "flow", tasks.load(config)).inputs != flow.run.inputs:
         raise UserError(f"the training images have changed since {args.run} was trained on them.")
     real = common.real_targets(config, split)
 
-    def copy(name: str) -> Tensor:
-        image = replace(real, names=[name])
-        latent = latents.encode(flow.codec, image.pixels(), "target")
-        return rounded(
-            latents.decode_batch(flow.codec, latent, image, real.dtype, start="target").read(name), real.dtype
-        )
+    def round_trip(image: Tensor) -> Tensor:
+        latent = flow.codec.encode(image[None], "target")
+        return rounded(flow.codec.decode(latent, image[None], start="target")[0], real.dtype)
 
-    sets = {"floor": real, "autoencoder": replace(real, read=copy)}
-    extract = metrics.feature_extractor(args.inception)
+    sets = {"floor": real, "autoencoder": real.map(round_trip)}
+    extract = features.feature_extractor(args.inception)
     scores = {name: common.distances(images, split["target"], extract)["fid"] for name, images in sets.items()}
     print(json.dumps(scores | {"n": len(real), "n_target": len(split["target"]), "inception": args.inception}))
 

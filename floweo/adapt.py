@@ -17,43 +17,35 @@ import argparse
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from stochflow import (
-    UserError,
-    checkpoints,
-    cli,
-    data,
-    devices,
-    formats,
-    held_out,
-    sample,
-    scored,
-    start,
-    tasks,
-    transforms,
-)
-from stochflow.checkpoints import Options
-from stochflow.class_labels import assign_to_split
+from stochflow import UserError, cli, data, devices, formats, sample, tasks
 from stochflow.cli import note
-from stochflow.config import COUNT
-from stochflow.data import Images
-from stochflow.image_sets import read_folder
-from stochflow.listing import output_names
-from stochflow.outputs import ADAPT_PICTURE, RECORD, read_record, with_progress
-from stochflow.privacy import as_private_as
-from stochflow.rescaling import rescaled
-from stochflow.sampling_options import add_solver_flags, given_options
+from stochflow.config import ARRAYS, COUNT
+from stochflow.data import ImageSet, transforms
+from stochflow.data.listing import output_names
+from stochflow.data.rescaling import rescaled
+from stochflow.pixels import repeat_channels
+from stochflow.run import Run, checkpoints, held_out
+from stochflow.run.options import stored_config
+from stochflow.scores import sets
+from stochflow.storage.privacy import as_private_as
+from stochflow.survey import read_folder
+from stochflow.translate import Translator
+from stochflow.translate.options import sampling_flags
+from stochflow.translate.outputs import ADAPT_PICTURE, RECORD, read_record, with_progress
 
 from . import accuracy, answers, predictor, report
 from .answers import Legend
 from .predictor import Predictor
 
-LEAST_CONTEXT = 64  # pixels a side that our model trains on, if the scenes have them, however small the flow's patches
+LEAST_CONTEXT = 64  # our model trains on squares of this size if the scenes allow, however small the flow's patches
+SAMPLING = sampling_flags(sample.Sampler, without={"guidance", "noise", "reverse"})
 
 
 @dataclass(frozen=True)
@@ -62,14 +54,19 @@ class Test:
 
     predict: Predictor
     legend: Legend
-    source: Images
-    target: Images
+    source: ImageSet
+    target: ImageSet
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        return {name: i for i, name in enumerate(self.source.names)}
 
     def answers(self, names: list[str]) -> torch.Tensor:
         """The right answers for those scenes, where both of their images have data."""
-        return self.legend.answers(replace(self.source, names=names), replace(self.target, names=names))
+        indices = [self.places[name] for name in names]
+        return self.legend.answers(self.source.take(indices), self.target.take(indices))
 
-    def score(self, batches: Iterable[Images]) -> dict[str, Any]:
+    def score(self, batches: Iterable[ImageSet]) -> dict[str, Any]:
         """The model's scores on batches that show the scenes, under the sources' names."""
         found = ((self.answers(batch.names), self.predict(batch.pixels())) for batch in batches)
         if self.legend.multi_label:
@@ -82,64 +79,65 @@ class Test:
 
 
 def prepare(
-    run: Path,
-    options: Options,
-    split: str,
-    model: Path | None = None,
-    steps: int | None = None,
-    ignored: Sequence[int] = (),
+    run: Run, split: str, model: Path | None = None, steps: int | None = None, ignored: Sequence[int] = ()
 ) -> Test:
     """The frozen model, ours or the exported `model`, with a run's held-out scenes and their masks."""
-    config = replace(start.stored_config(run, options), max_train=None)
+    config = replace(stored_config(run), max_train=None)
     dataset = tasks.load(config)
-    for side, stored in held_out.load(run, split).items():
+    for side, stored in held_out.load(run.folder, split).items():
         if stored.names != dataset[split][side].names:  # then the flow may have trained on what is held out now
-            raise UserError(f"the {split} split has changed since {run} was trained. Run its training command again.")
+            raise UserError(
+                f"the {split} split has changed since {run.folder} was trained. Run its training command again."
+            )
     held = held_out.without_duplicates(dataset[split])
     source, target = answers.same_scenes(held["source"], held["target"])
     source = answers.with_masks(source, split)
     context = min(target.shape[-1], LEAST_CONTEXT)
     if dataset["train"]["target"].shape[-1] < context:
         dataset = tasks.load(replace(config, patch=context))
-    target, train = replace(target, names=source.names), answers.with_masks(dataset["train"]["target"], "training")
-    legend = answers.find_legend(train, getattr(tasks.TASKS.get(options["data"]), "CLASSES", None), ignored)
+    masked = set(source.names)
+    target = target.of(item for item in target if item.name in masked)
+    train = answers.with_masks(dataset["train"]["target"], "training")
+    legend = answers.find_legend(train, getattr(tasks.TASKS.get(config.data), "CLASSES", None), ignored)
     steps = steps or max(1000, 5 * len(train) // predictor.BATCH)
     predict = predictor.exported(model, legend) if model else predictor.trained(train, legend, steps)
     return Test(predict, legend, source, target)
 
 
-def unadapted(source: Images, target: Images) -> Images:
+def unadapted(source: ImageSet, target: ImageSet) -> ImageSet:
     """The sources with the targets' channels. If their units differ, black and white are made to agree."""
-    same = scored.same_units(source, target)
-    (black, white), (low, high) = transforms.repeat_channels(source.black_white, target.shape[0]), target.black_white
+    same = sets.same_units(source, target)
+    (black, white), (low, high) = repeat_channels(source.black_white, target.shape[0]), target.black_white
 
-    def read(name: str) -> torch.Tensor:
-        image = transforms.repeat_channels(source.read(name)[None], target.shape[0])[0]
+    def convert(image: torch.Tensor) -> torch.Tensor:
+        image = repeat_channels(image[None], target.shape[0])[0]
         return image if same else low + (image - black) * (high - low) / (white - black)
 
-    return replace(source, read=read, shape=target.shape, dtype=target.dtype)
+    return source.map(convert, shape=target.shape, dtype=target.dtype)
 
 
-def translated(test: Test, flow: sample.Flow, sampler: sample.Sampler) -> Iterable[Images]:
+def translated(test: Test, translator: Translator) -> Iterable[ImageSet]:
     """The translations of the test's sources, rounded as sample.py would save them."""
-    source = assign_to_split({"source": test.source, "target": test.target}, None, sampler.seed)
-    for batch in with_progress(sample.translate(flow, sampler, source), len(source)):
-        yield data.in_memory(transforms.rounded(batch.pixels(), batch.dtype), batch.names, batch.dtype)
+    source = translator.sources_of({"source": test.source, "target": test.target})
+    for batch in with_progress(translator.batches(source), len(source)):
+        yield batch.holding(transforms.rounded(batch.pixels(), batch.dtype), batch.dtype)
 
 
-def read_outputs(folder: Path, test: Test) -> Images:
+def read_outputs(folder: Path, test: Test) -> ImageSet:
     """The outputs in a folder, under the names of their sources."""
     generated = read_folder(folder / "generated" if (folder / "generated").is_dir() else folder)
-    if (ours := scored.describe(generated)) != (theirs := scored.describe(test.target)):
+    if len({item.size for item in generated}) > 1:
+        raise UserError(f"{folder} mixes sizes. Score a split that sample.py wrote.")
+    if (ours := sets.describe(generated)) != (theirs := sets.describe(test.target)):
         raise UserError(f"the outputs are {ours}, and the targets {theirs}.")
-    files = {formats.stem(name): name for name in generated.names}
+    files = {formats.stem(item.name): item for item in generated}
     stems = dict(zip(test.source.names, output_names(test.source.names), strict=True))
     if missing := [name for name, stem in stems.items() if stem not in files]:
         raise UserError(f"{folder} has no output for {len(missing)} of this split's sources, such as {missing[0]}.")
-    return replace(generated, read=lambda name: generated.read(files[stems[name]]), names=test.source.names)
+    return generated.of(replace(files[stem], name=name) for name, stem in stems.items())
 
 
-def compare(test: Test, adapted: Iterable[Images], picture: Path) -> dict[str, Any]:
+def compare(test: Test, adapted: Iterable[ImageSet], picture: Path) -> dict[str, Any]:
     """The frozen model's scores on the sources, raw and rescaled, the adapted images and the targets. It draws too."""
     size, raw, adapted = devices.batch_size(test.target.shape), unadapted(test.source, test.target), iter(adapted)
     first = list(islice(adapted, report.COLUMNS))  # enough for the picture, however small the batches
@@ -149,7 +147,7 @@ def compare(test: Test, adapted: Iterable[Images], picture: Path) -> dict[str, A
     scores["upper_bound"] = test.score(test.target.batches(size))
     translations = data.concatenate(batch.first(report.COLUMNS) for batch in first)
     shown = {"source": raw, "translated": translations, "target": test.target}
-    with as_private_as(test.source.paths().union(*test.target.files.values()), picture):
+    with as_private_as(test.source.paths() | test.target.paths(), picture):
         first_few = {kind: images.first(report.COLUMNS) for kind, images in shown.items()}
         report.draw(picture, first_few, test.target, test.predict, test.legend)
     note(f"Picture: {picture}")
@@ -173,33 +171,33 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--ignore", type=answers.mask_value, action="append", default=[], help="a mask's value or #rrggbb"
     )
-    add_solver_flags(parser, sample.solver_names())
+    cli.add_flags(parser, SAMPLING)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parser.parse_args(argv)
 
 
 def main(argv: Sequence[str]) -> None:
     args = parse(argv)
-    run, outputs = args.run, args.outputs
-    if not (run / checkpoints.FILE).exists() and (run / RECORD).exists():
-        run, outputs = run.resolve() / read_record(run, RECORD)["run"], run
-    record, checkpoint = read_record(outputs, RECORD), checkpoints.load(run)
+    folder, outputs = args.run, args.outputs
+    if not (folder / checkpoints.FILE).exists() and (folder / RECORD).exists():
+        folder, outputs = folder.resolve() / read_record(folder, RECORD)["run"], folder
+    record, run = read_record(outputs, RECORD), Run.load(folder)
     if record.get("reverse"):
         raise UserError(f"{outputs} goes from the targets to the sources, and the frozen model knows only targets.")
-    options, split = checkpoint["options"], args.split or record.get("split") or "test"
+    options, split = run.options, args.split or record.get("split") or "test"
     if args.data:
         options |= {"root" if options["data"] in tasks.TASKS else "data": str(args.data)}
-    elif not Path(where := options["root"] or options["data"]).exists() and where not in tasks.TASKS:
+    elif not Path(where := options["root"] or options["data"]).exists() and where not in (*tasks.TASKS, ARRAYS):
         raise UserError(f"the masks are in the run's data, which is no longer at {where}. Give its place as --data.")
-    sampler = sample.choose_sampler(options, given_options(args))
+    sampler = sample.choose_sampler(options, cli.given(args, SAMPLING))
 
-    test = prepare(run, options, split, args.model, args.model_steps, args.ignore)
+    test = prepare(run, split, args.model, args.model_steps, args.ignore)
     if outputs:
-        adapted: Iterable[Images] = read_outputs(outputs, test).batches(devices.batch_size(test.target.shape))
+        adapted: Iterable[ImageSet] = read_outputs(outputs, test).batches(devices.batch_size(test.target.shape))
     else:
-        adapted = translated(test, sample.load(run), sampler)
+        adapted = translated(test, sample.load(folder).translator(sampler))
     # Among someone else's outputs, the picture would pass for one of them.
-    scores = compare(test, adapted, (outputs if record else run) / ADAPT_PICTURE)
+    scores = compare(test, adapted, (outputs if record else folder) / ADAPT_PICTURE)
     print(json.dumps(scores | {"n": len(test.source), "split": split}) if args.json else report.table(scores))
 
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from stochflow import UserError
 from stochflow.cli import note
-from stochflow.data import Images, in_parallel
-from stochflow.nodata import where_missing
-from stochflow.tasks.pairs import scene_key
-from stochflow.transforms import centre_square
+from stochflow.data import ImageSet, Item, in_parallel
+from stochflow.data.pairs import scene_key
+from stochflow.data.transforms import centre_square
+from stochflow.pixels import where_missing
 
 from .accuracy import IGNORED
 
@@ -32,6 +32,11 @@ def mask_value(text: str) -> int:
     return red if red == green == blue else -int(text[1:], 16)
 
 
+def mask_of(item: Item) -> Tensor:
+    assert item.mask
+    return item.mask()
+
+
 @dataclass(frozen=True)
 class Legend:
     classes: list[str]
@@ -39,9 +44,9 @@ class Legend:
     ignored: list[int]
     multi_label: bool
 
-    def answers(self, images: Images, *others: Images) -> Tensor:
+    def answers(self, images: ImageSet, *others: ImageSet) -> Tensor:
         """(B, K) flags, or (B, H, W) class numbers: IGNORED where the images or the `others` have no data."""
-        masks = in_parallel(lambda name: images.masks[name](), images.names)
+        masks = in_parallel(mask_of, images.items)
         if self.multi_label:
             return torch.stack(masks).bool()
         coded = torch.cat(
@@ -60,29 +65,29 @@ class Legend:
         return numbers.masked_fill(missing[:, 0], IGNORED)
 
 
-def with_masks(images: Images, what: str) -> Images:
-    found = [i for i, name in enumerate(images.names) if name in images.masks]
+def with_masks(images: ImageSet, what: str) -> ImageSet:
+    found = [item for item in images if item.mask]
     if not found:
         raise UserError(f"no {what} image has a mask. Put them in trainMasks/ and testMasks/, under the images' stems.")
     if len(found) < len(images):
-        example = next(name for name in images.names if name not in images.masks)
+        example = next(item.name for item in images if not item.mask)
         note(f"Leaving out {len(images) - len(found)} {what} images that have no mask, such as {example}.")
-    return images.take(found)
+    return images.of(found)
 
 
-def find_legend(train: Images, classes: Sequence[str] | None, ignored: Sequence[int]) -> Legend:
+def find_legend(train: ImageSet, classes: Sequence[str] | None, ignored: Sequence[int]) -> Legend:
     """A task names its classes. In a folder, they are the values that the training masks hold."""
     if classes:
         kept = {code: name for code, name in enumerate(classes) if code not in ignored}
-        multi_label = train.masks[train.names[0]]().ndim == 1
+        multi_label = mask_of(train.items[0]).ndim == 1
         return Legend(list(classes if multi_label else kept.values()), list(kept), list(ignored), multi_label)
     found: set[float] = set()
-    for name in train.names:
-        mask = train.masks[name]()
+    for item in train:
+        mask = mask_of(item)
         found |= set(mask[~mask.isnan()].unique().tolist()) - set(ignored)
         if len(found) > MOST_CLASSES or any(value % 1 for value in found):
             raise UserError(
-                f"with {name}, the masks hold fractions or over {MOST_CLASSES} values. "
+                f"with {item.name}, the masks hold fractions or over {MOST_CLASSES} values. "
                 "Save them without smoothing, as PNG or TIFF: JPEG blurs their classes."
             )
     codes = sorted(map(int, found), key=lambda code: -code if code < 0 else code * 0x010101)  # as colours, grays too
@@ -94,23 +99,19 @@ def find_legend(train: Images, classes: Sequence[str] | None, ignored: Sequence[
     return Legend(list(map(spelled, codes)), codes, list(ignored), multi_label=False)
 
 
-def same_scenes(sources: Images, targets: Images) -> tuple[Images, Images]:
+def same_scenes(sources: ImageSet, targets: ImageSet) -> tuple[ImageSet, ImageSet]:
     """The scenes that are held out on both sides, in one order and under the sources' names."""
     if sources.paired:
         return sources, targets
-
-    by_key = {scene_key(name, name in targets.labels): name for name in targets.names}
-    partner = {name: by_key[key] for name in sources.names if (key := scene_key(name, False)) in by_key}
+    by_key = {scene_key(item.name, bool(item.label)): item for item in targets}
+    partner = {item: by_key[key] for item in sources if (key := scene_key(item.name, False)) in by_key}
     if 2 * len(partner) <= len(sources):
         raise UserError(
             "this run holds out other scenes on each side, so the scores could not be compared.\n"
             "Train with --paired, under any --coupling, or give testA/ and testB/ the same scenes."
         )
     for other in partner.values():  # each side checks that it has its mask's proportions, and so its partner's
-        if other in targets.masks:
-            targets.masks[other]()
-    renamed = replace(
-        targets, names=list(partner), read=lambda name: targets.read(partner[name]), paired=True,
-        labels={name: targets.labels[other] for name, other in partner.items() if other in targets.labels},
-    )  # fmt: skip
-    return replace(sources, names=list(partner), paired=True), renamed
+        if other.mask:
+            other.mask()
+    renamed = [replace(target, name=source.name) for source, target in partner.items()]
+    return replace(sources, items=list(partner), paired=True), replace(targets, items=renamed, paired=True)

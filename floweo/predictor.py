@@ -13,9 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stochflow import UserError, devices, loop, optim, storage, views
-from stochflow.data import Images
-from stochflow.normalisation import fit_scale, normalise
+from stochflow import UserError, devices, interpolants, optim, storage
+from stochflow.data import ImageSet
+from stochflow.hashing import digest
+from stochflow.latents import TURNS, turned
+from stochflow.run import loop
 
 from .accuracy import IGNORED
 from .answers import Legend
@@ -31,11 +33,11 @@ def unit(c_in: int, c_out: int, stride: int = 1, dilation: int = 1) -> nn.Sequen
 
 
 class Network(nn.Module):
-    def __init__(self, channels: int, side: int, legend: Legend) -> None:
+    def __init__(self, channels: int, size: int, legend: Legend) -> None:
         super().__init__()
-        width = c = 16 if side <= 64 else 32
+        width = c = 16 if size <= 64 else 32
         self.multi_label, self.detail, self.context = legend.multi_label, unit(channels, width), nn.Sequential()
-        for _ in range(max(2, round(math.log2(side / 16)))):  # down to about 16 positions a side
+        for _ in range(max(2, round(math.log2(size / 16)))):  # down to about 16 positions in width
             self.context += nn.Sequential(unit(c, 2 * c, stride=2), unit(2 * c, 2 * c))
             c *= 2
         self.context += nn.Sequential(unit(c, c, dilation=2), unit(c, c, dilation=4), nn.Conv2d(c, width, 1))
@@ -55,30 +57,30 @@ def loss(logits: Tensor, answers: Tensor) -> Tensor:
     return F.cross_entropy(logits, answers, ignore_index=IGNORED, reduction="sum") / known
 
 
-def trained(train: Images, legend: Legend, steps: int) -> Predictor:
+def trained(train: ImageSet, legend: Legend, steps: int) -> Predictor:
     """Our own model, trained once for these images and their answers, and then frozen."""
     torch.manual_seed(SEED)
-    (channels, side, _), scale = train.shape, fit_scale(train.spread(4096).summary)
-    network = devices.place(Network(channels, side, legend))
-    answers = [storage.digest(legend.answers(batch)) for batch in train.batches()]
-    key = storage.digest(train.fingerprint(), answers, asdict(legend), steps, Path(__file__).read_bytes())
+    (channels, size, _), scale = train.shape, interpolants.Scale.fit(train.spread(4096).summary)
+    network = devices.place(Network(channels, size, legend))
+    answers = [digest(legend.answers(batch)) for batch in train.batches()]
+    key = digest(train.fingerprint(), answers, asdict(legend), steps, Path(__file__).read_bytes())
 
     def fit(unfinished: Path) -> dict[str, Tensor]:
         optimiser = torch.optim.AdamW(network.parameters(), fused=True)
         state = {"network": network, "optimiser": optimiser}
-        for step in loop.resume_steps_alone("downstream model", state, unfinished, steps, SEED, every=500):
+        for step in loop.resume_alone("downstream model", state, unfinished, steps, SEED, every=500):
             batch = train.take(torch.randint(len(train), (BATCH,)).tolist())
-            turn = int(torch.randint(views.TURNS, ()))
-            x, right = views.turned(normalise(batch.pixels(), scale), turn), legend.answers(batch)
+            turn = int(torch.randint(TURNS, ()))
+            x, right = turned(scale.normalise(batch.pixels()), turn), legend.answers(batch)
             with devices.mixed_precision():
                 logits = network(devices.send(x))
-            right = right if legend.multi_label else views.turned(right, turn)
+            right = right if legend.multi_label else turned(right, turn)
             optim.minimise(optimiser, loss(logits, devices.send(right)), LR * optim.warm_up(step) * (1 - step / steps))
         return network.state_dict()
 
     network.load_state_dict(storage.cached_training("predictors", key, fit))
     network.eval().requires_grad_(False)
-    return lambda pixels: network(devices.send(normalise(pixels, scale))).cpu()
+    return lambda pixels: network(devices.send(scale.normalise(pixels))).cpu()
 
 
 def exported(path: Path, legend: Legend) -> Predictor:

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from stochflow import plots
-from stochflow.data import Images
+from stochflow.data import ImageSet
 
 from .accuracy import IGNORED
 from .answers import Legend
@@ -35,7 +35,7 @@ def table(scores: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def draw(path: Path, shown: dict[str, Images], real: Images, predict: Predictor, legend: Legend) -> None:
+def draw(path: Path, shown: dict[str, ImageSet], real: ImageSet, predict: Predictor, legend: Legend) -> None:
     """Each kind of image, with what the frozen model makes of it underneath, and the truth at the bottom."""
     figure = Figure(figsize=(1.5 * COLUMNS + 1.2, 10.6), layout="constrained")
     axes = figure.subplots(7, COLUMNS, subplot_kw={"xticks": [], "yticks": [], "frame_on": False})
@@ -46,7 +46,8 @@ def draw(path: Path, shown: dict[str, Images], real: Images, predict: Predictor,
         for ax, answer in zip(row, answers, strict=False):
             if legend.multi_label:
                 best = answer.topk(3).indices if strengths else answer.nonzero().flatten()
-                lines = [legend.classes[k][:22] + f" {answer[k].float().sigmoid():.0%}" * strengths for k in best]
+                shares = [f" {answer[k].float().sigmoid():.0%}" if strengths else "" for k in best]
+                lines = [legend.classes[k][:22] + share for k, share in zip(best, shares, strict=True)]
                 ax.text(0, 1, "\n".join(lines), size=6, va="top", parse_math=False)
             else:
                 mask = answer.argmax(dim=0) if strengths else answer

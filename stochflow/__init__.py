@@ -1,24 +1,25 @@
 """Learn to turn one collection of images into another, with flow matching and stochastic injections.
 
-    image = stochflow.read_image("field.tif")   # (H, W, C) in the file's own units
-    flow = stochflow.load("runs/mine")          # a folder that train.py wrote
-    translated = flow(image)                    # in the target's units
+    flow = stochflow.fit(sources, targets)         # two arrays of images; or stochflow.load("runs/mine")
+    translated = flow(images)                      # in the targets' units
+    flow.save("runs/mine")
+    scores = stochflow.score(translated, targets, sources=images)
 
 The method is in seven scripts, which import as stochflow.train, stochflow.sample and so on. The other modules of this
-package support them, and never import them.
+package support them, and never import them. docs/forking.md has a map.
 """
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["UserError", "load", "read_image"]
+__all__ = ["UserError", "fit", "load", "read_image", "score"]
 __version__ = "0.3.0"
 
 # A wheel has the seven scripts inside this folder. In a clone they lie beside it.
 if not Path(__path__[0], "train.py").exists():
     __path__.append(str(Path(__path__[0]).parent))
 
-if TYPE_CHECKING:  # which does not follow __path__
+if TYPE_CHECKING:  # a type checker does not follow __path__
     import numpy as np
 
     import interpolants as interpolants
@@ -44,8 +45,47 @@ def read_image(path: str | Path, pages: str | None = None) -> "np.ndarray":
     return formats.with_nan(formats.decode(Path(path), pages))
 
 
-def load(run: str | Path) -> "sample.Flow":
-    """The trained flow in a run folder. Call it on a NumPy array to translate that; `help(flow)` lists the options."""
+def load(run: str | Path) -> "sample.TrainedFlow":
+    """The trained flow in a run folder. Call it on images to translate them; `help(flow)` lists the options."""
     from stochflow import sample
 
     return sample.load(run)
+
+
+def fit(sources: Any, targets: Any, **options: Any) -> "sample.TrainedFlow":
+    """Train a flow from the sources to the targets, with the checks and splits that train.py gives a folder.
+
+    Each is an array or a tensor, (N, H, W, C), (N, C, H, W) or (N, H, W), or a list of images of any sizes. The options
+    are train.py's flags, as in `two_stage=0.5`. With `out`, the run is kept in that folder, and the same call resumes.
+    Three more options describe the arrays:
+
+        labels            the class of each target
+        groups            a patient or plate for each source, and one for each target. A group stays in one split.
+        channels_first    True or False, where the shape does not show which axis holds the channels
+    """
+    from stochflow import sample, train
+    from stochflow.run import options as run_options
+
+    with run_options.for_arrays(sources, targets, options, train.CHOICES) as (flags, arrays):
+        flow = sample.load(train.train(flags, arrays))
+        if options.get("out") is None:
+            flow.run.keep_in_memory()  # its temporary folder is about to go
+    return flow
+
+
+def score(generated: Any, targets: Any, sources: Any = None, truths: Any = None, **options: Any) -> dict[str, Any]:
+    """The scores of generated images against real targets, under the keys of `metrics.py --json`.
+
+    The images are given as to `fit`. `sources` and `truths` are the input and the right answer of each generated image.
+    The options are `inception` ("standard" or "torchvision"), `nodata` and `channels_first`.
+    """
+    from stochflow import cli, metrics
+    from stochflow.scores import features, sets, tables
+
+    with cli.python_call():
+        chosen = sets.ScoreOptions(**cli.checked(options, cli.flags_of(sets.ScoreOptions, without={"pages"})))
+        images = sets.from_arrays(
+            {"generated": generated, "target": targets, "source": sources, "truth": truths}, chosen
+        )
+        scores = metrics.score_sets(images, features.feature_extractor(chosen.inception))
+    return scores | tables.weights_used(chosen.inception)

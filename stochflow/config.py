@@ -1,17 +1,15 @@
-"""Every option of a training run, in one place. The flags are made from these fields.
+"""Every option of a training run, in one place. A field made by `option` is a flag, and a keyword of stochflow.fit.
 
-Options resolve as default < the task's preset < the run being resumed < flag. The defaults are ours, chosen on
-validation splits (docs/method.md); the paper's values are given in the help.
+Each run records them all. A flag overrides a resumed run's value, which overrides the task's preset, which overrides
+the default. The defaults are ours, chosen on validation splits (docs/method.md); the help gives the paper's values.
 """
 
 import argparse
 import math
 import re
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
-
-from stochflow.cli import Parser
 
 
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -66,25 +64,21 @@ def split_rule(text: str) -> str:
 
 
 def option(default: Any, help: str, **flag: Any) -> Any:
-    """A field of Config, with the arguments of its flag."""
+    """A dataclass field that is also a flag. Any further keywords are those of argparse's `add_argument`."""
     return field(default=default, metadata={"help": help, **flag})
 
 
-TWO_STAGE = 0.5  # what --two-stage means without a number
+COUNT, AMOUNT, FRACTION, SIZE = number(int, 1), number(float, 0), number(float, 0, 1), number(int, 4, 2049)
 SAFEGUARDED_STEPS = 2100  # the default --steps with the safeguards, whose steps take a little longer
-COUNT, AMOUNT, FRACTION, SIDE = number(int, 1), number(float, 0), number(float, 0, 1), number(int, 4, 2049)
+ARRAYS = "(arrays)"  # stands in place of --data in a run of stochflow.fit
 
 # Flags that several commands have.
-INCEPTION: dict[str, Any] = {"help": "default: standard", "choices": ["standard", "torchvision"], "default": "standard"}
 PAGES: dict[str, Any] = {"help": "what the pages of an untagged TIFF are", "choices": ["bands", "slices"]}
 CHANNEL_FILES: dict[str, Any] = {
     "help": "the endings of the names of one image's channel files, in order; or `none`",
     "type": ending_list,
     "metavar": "END,END",
 }
-
-# The default --vae-steps for each --vae.
-VAE_STEPS = {"linear": 0, "train": 600, "compact": 600, "kl-f4-scratch": 100_000, "kl-f4": 0, "taesd3": 0}
 
 
 @dataclass(frozen=True)
@@ -94,15 +88,13 @@ class Config:
     data: str = option("", "a folder with trainA/ and trainB/, or a task: {tasks}", metavar="NAME|FOLDER")
     root: str | None = option(None, "where a published dataset was unpacked", metavar="DIR")
     out: str | None = option(None, "the run folder (default: under runs/, named after the options)", metavar="RUN")
-    classes: bool = option(False, "the subfolders of trainB/ are classes to condition on", action="store_true")
-    paired: bool = option(
-        False, "files with one stem show one scene; implied by --coupling paired", action="store_true"
-    )
-    size: int | None = option(None, "resize each image's shorter side to this", type=SIDE, metavar="PX")
+    classes: bool = option(False, "the subfolders of trainB/ are classes to condition on")
+    paired: bool = option(False, "files with one stem show one scene; implied by --coupling paired")
+    size: int | None = option(None, "resize each image's shorter edge to this", type=SIZE, metavar="PX")
     patch: int | None = option(
-        None, "train on random squares of this side (default: 64, for images over 128 px)", type=SIDE, metavar="PX"
+        None, "train on random squares of this size (default: 64, for images over 128 px)", type=SIZE, metavar="PX"
     )
-    swap: bool = option(False, "translate from B to A", action="store_true")
+    swap: bool = option(False, "translate from B to A")
     bands: tuple[int, ...] | None = option(None, "bands to use, counted from 0", type=band_list, metavar="I,J,K")
     source_bands: tuple[int, ...] | None = option(None, "the same, for the sources", type=band_list, metavar="I,J")
     target_bands: tuple[int, ...] | None = option(None, "the same, for the targets", type=band_list, metavar="I,J")
@@ -121,7 +113,7 @@ class Config:
         metavar="PATTERN|image",
     )
     flips: bool = option(False, "train on turned and mirrored images too", action=argparse.BooleanOptionalAction)
-    max_train: int | None = option(None, "train on at most this many images a side", type=COUNT)
+    max_train: int | None = option(None, "train on at most this many sources, and as many targets", type=COUNT)
 
     two_stage: float = option(
         0.0, "injection 1: share of the steps that start from noise; half if no number follows",
@@ -174,12 +166,11 @@ class Config:
     kappa: float = 0.0
     leap: float = 0.0
 
-    # Without --patch, small images train as patches of this share of their side, or whole if it is 0.
+    # Without --patch, small images train as patches of this share of their size, or whole if it is 0.
     crop: float = 0.0
 
     # The parts of a folder, such as "testA", that were taken from its training images. A resumed run keeps them.
     carved: tuple[str, ...] = ()
-    typed: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # the options that flags gave
 
     @property
     def safeguards(self) -> bool:
@@ -193,31 +184,3 @@ class Config:
 
     def steps_per_epoch(self, targets: int) -> int:
         return math.ceil(targets / self.batch)
-
-
-# How --help groups the flags: the usual ones first, and then each section from the field that begins it.
-USUAL, USUAL_OPTIONS = "what most runs need", ("data", "out", "size", "patch", "paired", "two_stage")
-SECTIONS = {
-    "root": "the images", "two_stage": "the method", "vae": "the autoencoder", "init": "training",
-    "path": "for forks, which add choices (docs/forking.md)",
-}  # fmt: skip
-
-
-def make_parser(
-    description: str | None, tasks: Sequence[str], choices: Mapping[str, Collection[str]], without: Container[str]
-) -> Parser:
-    """A flag for each field of Config. It returns only those that were typed, so that a preset can fill in the rest."""
-    flags = Parser(description)
-    groups = {title: flags.add_argument_group(title) for title in (USUAL, *SECTIONS.values())}
-    length = groups[USUAL] if "steps" in without else groups[USUAL].add_mutually_exclusive_group()  # never empty
-    group = groups[USUAL]
-    for f in (f for f in fields(Config) if f.metadata):
-        group = groups[SECTIONS[f.name]] if f.name in SECTIONS else group
-        flag: dict[str, Any] = dict(f.metadata) | ({"choices": list(choices[f.name])} if f.name in choices else {})
-        flag["help"] = flag["help"].format(tasks=", ".join(tasks)) + (
-            f" (default: {f.default})" if f.default and "default" not in flag["help"] else ""
-        )
-        if f.name not in without:
-            own = length if f.name in ("steps", "epochs") else groups[USUAL] if f.name in USUAL_OPTIONS else group
-            own.add_argument("--" + f.name.replace("_", "-"), default=argparse.SUPPRESS, **flag)
-    return flags

@@ -8,7 +8,7 @@ A run can therefore stop on four GPUs and go on with one. Only the first process
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from datetime import timedelta
 from pathlib import Path
@@ -96,12 +96,13 @@ def distributed(model: nn.Module) -> nn.Module:
     return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True) if active() else model
 
 
-def micro_batches(network: Any, batch: Sequence[Tensor], accumulate: int) -> Iterator[tuple[Tensor, ...]]:
+def micro_batches(network: Any, size: int, accumulate: int) -> Iterator[slice]:
     """This process's rows of a batch, in `accumulate` parts. The processes share gradients after the last part only."""
-    parts = list(zip(*(x.chunk(count() * accumulate) for x in batch), strict=True))[rank() :: count()]
-    for number, part in enumerate(parts, 1):
-        with network.no_sync() if active() and number < accumulate else nullcontext():
-            yield part
+    parts = count() * accumulate
+    for part in range(rank(), parts, count()):
+        is_last = part + count() >= parts
+        with network.no_sync() if active() and not is_last else nullcontext():
+            yield slice(size * part // parts, size * (part + 1) // parts)
 
 
 def mean(x: Tensor) -> Tensor:

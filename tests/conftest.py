@@ -1,7 +1,6 @@
 import itertools
 import json
 import signal
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +9,11 @@ import torch
 from PIL import Image
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from stochflow import (
-    metrics,
-    train,
-    vae,
-)
-from stochflow.latents import Latents, lookup
-from stochflow.pretrained import fine_tuning, lpips, weights
-from stochflow.pretrained.features import as_rgb
+from stochflow import metrics, train, vae
+from stochflow.latents import Latents
+from stochflow.pretrained import lpips, weights
+from stochflow.run import fine_tuning
+from stochflow.scores import features
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "image-cases"
@@ -40,22 +36,22 @@ def save_png(path, array):
     Image.fromarray(array).save(path)
 
 
-def make_folder(root, train=12, test=4, side=8):
+def make_folder(root, train=12, test=4, size=8):
     """Dark noise to be turned into bright noise."""
     rng = np.random.default_rng(0)
     for name, count, low in [("trainA", train, 0), ("trainB", train, 150), ("testA", test, 0), ("testB", test, 150)]:
         for i in range(count):
-            save_png(root / name / f"{i}.png", rng.integers(low, low + 100, (side, side, 3), dtype=np.uint8))
+            save_png(root / name / f"{i}.png", rng.integers(low, low + 100, (size, size, 3), dtype=np.uint8))
     return root
 
 
-def make_pairs(root, train=24, test=6, side=8):
+def make_pairs(root, train=24, test=6, size=8):
     """The target is the source's negative, which no unpaired method could know. The mask is where it is bright."""
     rng = np.random.default_rng(0)
     for split, count in [("train", train), ("test", test)]:
         for i in range(count):
-            mask = np.kron(rng.integers(0, 2, (side // 2,) * 2), np.ones((2, 2))).astype(np.uint8)
-            image = 200 * mask + rng.integers(0, 55, (side, side), dtype=np.uint8)
+            mask = np.kron(rng.integers(0, 2, (size // 2,) * 2), np.ones((2, 2))).astype(np.uint8)
+            image = 200 * mask + rng.integers(0, 55, (size, size), dtype=np.uint8)
             save_png(root / f"{split}A/x{i}.png", 255 - image)
             save_png(root / f"{split}B/X{i}.tif", image)
             save_png(root / f"{split}Masks/x{i}.png", 255 * mask)
@@ -93,11 +89,7 @@ def contents(folder):
 
 def numbered(count, labels=None, groups=None):
     """Latents that hold their own index."""
-    none = torch.zeros(count, dtype=torch.long)
-    x = torch.arange(count).float().reshape(1, -1, 1, 1, 1)
-    return Latents(
-        partial(lookup, x), (1, 1, 1), none if labels is None else labels, none if groups is None else groups
-    )
+    return Latents.of(torch.arange(count).float().reshape(-1, 1, 1, 1), labels, groups)
 
 
 def scores(capsys, *arguments):
@@ -111,10 +103,10 @@ def quick_features(monkeypatch):
     """A 2 x 2 thumbnail in place of Inception, and no LPIPS. test_networks.py checks both; the slow tests run them."""
 
     def thumbnail(images):
-        return torch.nn.functional.adaptive_avg_pool2d(as_rgb(images.pixels()), 2).view(len(images), -1).cpu()
+        return torch.nn.functional.adaptive_avg_pool2d(features.as_rgb(images.pixels()), 2).view(len(images), -1).cpu()
 
-    monkeypatch.setattr(metrics, "feature_extractor", lambda _: thumbnail)
-    monkeypatch.setattr(metrics, "lpips_function", lambda: None)
+    monkeypatch.setattr(features, "feature_extractor", lambda _: thumbnail)
+    monkeypatch.setattr(features, "lpips_function", lambda: None)
 
 
 @pytest.fixture

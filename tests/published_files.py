@@ -9,9 +9,9 @@ import seeded
 import torch
 from conftest import ORACLES
 from safetensors.torch import save_file
+from stochflow.pretrained.fine_tuning import make_critic
 
 from stochflow import storage
-from stochflow.pretrained.fine_tuning import make_critic
 from stochflow.pretrained.lpips import LPIPS
 
 CALLBACK = "pytorch_lightning.callbacks.model_checkpoint"

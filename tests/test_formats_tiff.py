@@ -13,10 +13,10 @@ from PIL import Image
 from rasterio.control import GroundControlPoint
 from rasterio.rpc import RPC
 from rasterio.transform import RPCTransformer
+from stochflow.entries import entries_of
 
 from stochflow import UserError, read_image
 from stochflow.data import Recipe
-from stochflow.entries import entries_of
 from stochflow.formats import decode, header, headers, read_palette, sidecars, tiff_output, write_image
 
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning", "ignore:Use `@` matmul")

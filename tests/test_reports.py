@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from conftest import FILE_CASES, fit, make_folder, stop_after
 from PIL import Image
+from stochflow.rescaling import rescaled
 
 from stochflow import checkpoints, data, plots, sample, scored, train, verdict
-from stochflow.rescaling import rescaled
 from stochflow.tasks import galaxies
 
 

@@ -9,11 +9,11 @@ import rasterio
 import torch
 from conftest import FILE_CASES, TRAINED_VAE, fit, make_folder, save_png
 from scipy.ndimage import gaussian_filter
+from stochflow.normalisation import Scale
 from stochflow.sample import Flow, Sampler
 
 import stochflow
 from stochflow import UserError, data, formats, latents, read_image, sample, tiling
-from stochflow.normalisation import Scale
 
 
 def tiled(velocity, x, noise=0.0, sampler=Sampler("euler", 1), trained=16, file_side=None):  # noqa: B008

@@ -4,6 +4,7 @@ from itertools import islice
 import pytest
 import torch
 from conftest import TRAINED_VAE, fit, numbered, save_png
+from stochflow.normalisation import Scale
 
 from stochflow import (
     UserError,
@@ -20,7 +21,6 @@ from stochflow import (
     vae,
 )
 from stochflow.config import Config
-from stochflow.normalisation import Scale
 
 
 @pytest.mark.parametrize("stage_one", [False, True])

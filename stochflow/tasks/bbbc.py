@@ -9,8 +9,8 @@ from typing import Any
 from stochflow import UserError
 from stochflow.cli import note
 from stochflow.config import Config
-from stochflow.data import Dataset, Recipe
-from stochflow.survey import Listing, file_entry
+from stochflow.data import Dataset, Listing, Recipe
+from stochflow.survey import file_entry
 from stochflow.tasks import published, splits
 
 # Appendix D: the autoencoder is trained from scratch. For how long is our choice.
@@ -43,8 +43,8 @@ def load(config: Config) -> Dataset:
             if side == "target" and not compound:
                 raise UserError(f"{table}: {key} is treated, but its CPD_NAME is empty.")
             label = spellings.setdefault(compound.lower(), compound) if side == "target" else ""
-            entry = file_entry(f"{key}.npy", root.joinpath(*f"{key}.npy".split("_", 2)), label, batch.lower())
-            published.code(split, given, "SPLIT", table)[side].append(entry)
+            item = file_entry(f"{key}.npy", root.joinpath(*f"{key}.npy".split("_", 2)), label, batch.lower())
+            published.code(split, given, "SPLIT", table)[side].append(item)
     if len(spellings) != COMPOUNDS:
         note(f"{table} gives {len(spellings)} compounds, where the paper has {COMPOUNDS}.")
     listing = splits.hold_out(given["train"], {"val": ["source", "target"]}) | {"test": given["test"]}

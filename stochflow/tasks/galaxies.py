@@ -18,15 +18,15 @@ from scipy.ndimage import gaussian_filter
 
 from stochflow.cli import note
 from stochflow.config import Config
-from stochflow.data import Dataset, Images, simulated
-from stochflow.storage import seed_from
+from stochflow.data import Dataset, ImageSet, simulated
+from stochflow.hashing import seed_from
 
 PRESET: dict[str, Any] = {"size": 32, "vae": "train", "vae_steps": 300}  # so that it shows the paper's whole pipeline
 COUNTS = {"train": 2000, "val": 200, "test": 300}
 NEAR, SHIFT = (0.3, 0.5), 0.2  # redshifts, as in the paper's GalaxiesML task
 
 FILTERS = np.array([770.0, 620.0, 480.0])  # i, r and g in nm, shown as red, green and blue
-FIELD, SEEING = 8.0, 0.4  # arcseconds: the image's side, and the blur's full width at half maximum
+FIELD, SEEING = 8.0, 0.4  # arcseconds: the image's width, and the blur's full width at half maximum
 SKY_NOISE = 0.005  # in one pixel of a 32 px image; the centre of a typical disc at z = 0.4 is about 1
 OLD, YOUNG = (4300.0, 0.55), (7800.0, 0.2)  # temperature in kelvin, and the depth of the 400 nm break
 BLACK, STRETCH, SOFTENING = 12, 58, 0.06  # of the pictures: see `photograph`
@@ -88,7 +88,7 @@ def light(galaxy: Galaxy, z: float, size: int) -> np.ndarray:
     return image.reshape(3, size, fine, size, fine).mean(axis=(2, 4))
 
 
-def photograph(flux: np.ndarray, draw: str) -> Images:
+def photograph(flux: np.ndarray, draw: str) -> ImageSet:
     """To 8 bits through the asinh stretch that surveys use for their colour pictures."""
     pixels = (BLACK + STRETCH * np.arcsinh(flux / SOFTENING)).round().clip(0, 255)
     return simulated(torch.from_numpy(pixels).float(), draw, NEAR, SHIFT, FILTERS, FIELD, SEEING, SKY_NOISE, OLD, YOUNG)

@@ -14,10 +14,9 @@ import torch
 from stochflow import UserError
 from stochflow.cli import need, note
 from stochflow.config import Config
-from stochflow.data import Dataset, Recipe
-from stochflow.survey import Entry
+from stochflow.data import Dataset, Item, Recipe, Sides
+from stochflow.data.transforms import Loaded
 from stochflow.tasks import published, splits
-from stochflow.transforms import Loaded
 
 PRESET: dict[str, Any] = published.INJECTIONS | published.FINE_TUNED | {"epochs": 80}
 REDSHIFTS = {"source": (0.3, 0.5), "target": (0.5, 0.7)}  # appendix C; that 0.5 itself is a target is our choice
@@ -43,19 +42,19 @@ def load(config: Config) -> Dataset:
     return splits.finish(listing, config, size, recipe, recipe)
 
 
-def select(path: Path, count: int | None) -> splits.Sides:
+def select(path: Path, count: int | None) -> Sides:
     try:
         file = need("h5py", "GalaxiesML").File(path, "r")
         images, redshift = file["image"], np.asarray(file["specz_redshift"], np.float64).ravel()
     except (OSError, KeyError, ValueError) as error:
         raise UserError(f"cannot read `image` and `specz_redshift` from {path}: {error}") from None
     if images.ndim != 4 or images.shape[:2] != (len(redshift), 5):
-        raise UserError(f"{path}: `image` is {images.shape}, where ({len(redshift)}, 5, side, side) is expected.")
+        raise UserError(f"{path}: `image` is {images.shape}, where ({len(redshift)}, 5, size, size) is expected.")
     redshift = redshift.round(6)  # float32 stores 0.7 as 0.69999999
     sides = {}
     for side, (low, high) in REDSHIFTS.items():
         rows = np.flatnonzero((low <= redshift) & (redshift < high)).tolist()
-        sides[side] = splits.at_most([Entry(f"{i:06d}.npy", (path,), partial(read, images, i)) for i in rows], count)
+        sides[side] = splits.at_most([Item(f"{i:06d}.npy", (path,), partial(read, images, i)) for i in rows], count)
         if not sides[side]:
             raise UserError(f"{path} has no galaxy with a redshift from {low} to {high}.")
     return sides
@@ -66,10 +65,10 @@ def read(images: Any, row: int) -> Loaded:
     return image.where(image.isfinite(), torch.nan), np.dtype("float32")
 
 
-def sky_noise(entries: list[Entry]) -> float:
+def sky_noise(items: list[Item]) -> float:
     """Most pixels are sky, so their median absolute deviation measures its noise, in whatever unit the flux has."""
-    flux = torch.stack([entry.read()[0][:3] for entry in entries])
+    flux = torch.stack([item.decode()[0][:3] for item in items])
     noise = 1.4826 * float((flux - flux.nanmedian()).abs().nanmedian())
     if not noise > 0:
-        raise UserError(f"{entries[0].files[0]}: most pixels are equal, so these are not GalaxiesML's fluxes.")
+        raise UserError(f"{items[0].title}: most pixels are equal, so these are not GalaxiesML's fluxes.")
     return float(f"{noise:.2g}")

@@ -10,7 +10,7 @@ from typing import Any
 from stochflow import UserError
 from stochflow.cli import note
 from stochflow.config import Config
-from stochflow.data import Dataset, Recipe
+from stochflow.data import Dataset, Recipe, Sides
 from stochflow.survey import file_entry
 from stochflow.tasks import published, splits
 
@@ -35,7 +35,7 @@ def load(config: Config) -> Dataset:
         study.removesuffix(".0"): published.code(finding, EFFUSION, "Pleural Effusion", labels)
         for study, finding in published.read_table(labels, ["study_id", "Pleural Effusion"])
     }
-    sides, absent = splits.Sides(source=[], target=[]), 0
+    sides, absent = Sides(source=[], target=[]), 0
     columns = ["dicom_id", "subject_id", "study_id", "ViewPosition"]
     for dicom, patient, study, view in published.read_table(metadata, columns):
         patient, study = patient.removesuffix(".0"), study.removesuffix(".0")  # as a spreadsheet may write them
@@ -50,6 +50,6 @@ def load(config: Config) -> Dataset:
     if absent:
         note(f"{absent} of the selected images are not on disk, and are left out.")
     both = dict.fromkeys(["test", "val"], ("source", "target"))
-    listing = splits.hold_out(sides, dict(both), unit=lambda _, entry: entry.files[0].parent.parent)
+    listing = splits.hold_out(sides, dict(both), unit=lambda _, item: item.files[0].parent.parent)
     recipe = Recipe(config.bands, squash=True)  # a central square could cut off the lungs' bases, where fluid gathers
     return published.expect(splits.finish(listing, config, SIZE, recipe, recipe), config, channels=1, dtype="uint8")

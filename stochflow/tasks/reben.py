@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stochflow import UserError, transforms
+from stochflow import UserError
 from stochflow.cli import need
 from stochflow.config import Config
-from stochflow.data import Dataset, Recipe
-from stochflow.survey import Entry, Listing
+from stochflow.data import Dataset, Item, Listing, Recipe, transforms
 from stochflow.tasks import published, splits, tiles
 
 PRESET: dict[str, Any] = tiles.FLOWEO | tiles.TUNED_DECODER
@@ -71,9 +70,9 @@ def load(config: Config) -> Dataset:
             "target": band_files(s2, patch, 2, ["B04", "B03", "B02"]),
         }
         for side, files in sides.items():
-            entry = Entry(f"{patch}.tif", files, partial(read_bands, files), mask=partial(flags, labels))
-            listing[published.code(split, SPLITS, "split", table)][side].append(entry)
+            item = Item(f"{patch}.tif", files, partial(read_bands, files), mask=partial(flags, labels))
+            listing[published.code(split, SPLITS, "split", table)][side].append(item)
     for name, most in MOST.items():
-        listing[name] = {side: splits.at_most(entries, most) for side, entries in listing[name].items()}
+        listing[name] = {side: splits.at_most(items, most) for side, items in listing[name].items()}
     optical = Recipe(config.bands, tiles.REFLECTANCE)
     return splits.finish(listing, config, tiles.SIZE, tiles.SENTINEL_1, optical, paired=True)

@@ -6,7 +6,6 @@ translated it.
 """
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from scipy.ndimage import gaussian_filter
 from stochflow.cli import note
 from stochflow.config import Config
 from stochflow.data import Dataset, simulated
-from stochflow.storage import seed_from
+from stochflow.hashing import seed_from
 from stochflow.tasks import folder
 
 PRESET: dict[str, Any] = folder.PAIRED | {"size": 32, "steps": 1500}
@@ -54,6 +53,6 @@ def load(config: Config) -> Dataset:
         dataset[name] = {}
         for side, pixels in [("source", radar), ("target", optical)]:
             images = simulated(pixels, name, side, LOOKS, COLOURS, ECHOES)
-            masks = {image: partial(torch.clone, mask) for image, mask in zip(images.names, water, strict=True)}
-            dataset[name][side] = replace(images, masks=masks, paired=True)
+            items = [replace(item, mask=mask.clone) for item, mask in zip(images, water, strict=True)]
+            dataset[name][side] = replace(images, items=items, paired=True)
     return dataset

@@ -9,7 +9,7 @@ from typing import Any
 
 from stochflow import UserError
 from stochflow.config import Config
-from stochflow.data import Dataset, Recipe
+from stochflow.data import Dataset, Recipe, Sides
 from stochflow.survey import file_entry
 from stochflow.tasks import published, splits
 
@@ -25,7 +25,7 @@ Expected:
 
 def load(config: Config) -> Dataset:
     root = published.locate(config, "meta.csv", INSTRUCTIONS)
-    table, sides = root / "meta.csv", splits.Sides(source=[], target=[])
+    table, sides = root / "meta.csv", Sides(source=[], target=[])
     for season in ("summer", "winter"):
         if not (root / season).is_dir():
             raise UserError(f"{root} has no {season}/.\n{INSTRUCTIONS}")
@@ -37,6 +37,6 @@ def load(config: Config) -> Dataset:
                 raise UserError(f"{table}: Path ends in {name!r}, not like 32UNV_20180407T102019_49_069550_10_141635.")
             sides[side].append(file_entry(f"{name}.tif", root / folder / f"{name}_10m_RGB.tif"))
     both = dict.fromkeys(["test", "val"], ("source", "target"))
-    listing = splits.hold_out(sides, dict(both), unit=lambda _, entry: entry.name.split("_", 2)[2])
+    listing = splits.hold_out(sides, dict(both), unit=lambda _, item: item.name.split("_", 2)[2])
     recipe = Recipe(config.bands)
     return published.expect(splits.finish(listing, config, SIZE, recipe, recipe), config, channels=3, dtype="uint16")

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from stochflow import UserError, transforms
+from stochflow import UserError
 from stochflow.config import Config
-from stochflow.data import Dataset, Recipe
-from stochflow.storage import seed_from
+from stochflow.data import Dataset, Recipe, transforms
+from stochflow.data.pairs import read_mask
+from stochflow.hashing import seed_from
 from stochflow.tasks import published, splits, tiles
-from stochflow.tasks.pairs import read_mask
 
 PRESET: dict[str, Any] = tiles.FLOWEO | tiles.TUNED_DECODER
 CLASSES = ["dry", "water"]

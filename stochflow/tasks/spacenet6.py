@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stochflow import UserError, transforms
+from stochflow import UserError
 from stochflow.config import Config
-from stochflow.data import Dataset, Recipe
+from stochflow.data import Dataset, Recipe, transforms
 from stochflow.tasks import published, shapes, splits, tiles
 
 PRESET: dict[str, Any] = tiles.FLOWEO

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stochflow import UserError, transforms
+from stochflow import UserError
 from stochflow.cli import note
 from stochflow.config import Config
-from stochflow.data import Dataset, Recipe
-from stochflow.storage import seed_from
+from stochflow.data import Dataset, Recipe, transforms
+from stochflow.hashing import seed_from
 from stochflow.tasks import published, shapes, splits, tiles
 
 PRESET: dict[str, Any] = tiles.FLOWEO

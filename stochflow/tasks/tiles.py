@@ -11,11 +11,9 @@ import torch
 from torch import Tensor
 
 from stochflow import UserError, formats
-from stochflow.data import Recipe
+from stochflow.data import Item, Recipe, Sides
+from stochflow.data.transforms import Loaded
 from stochflow.formats import gdal
-from stochflow.survey import Entry
-from stochflow.tasks.splits import Sides
-from stochflow.transforms import Loaded
 
 FLOWEO: dict[str, Any] = {
     # From the paper's appendix. 200,000 steps is what it gives every other method.
@@ -42,12 +40,12 @@ class Tile:
     mask: Callable[[], Tensor]
 
 
-def grid(tile_side: int, crop: int, stride: int) -> list[Corner]:
-    starts = range(0, tile_side - crop + 1, stride)
+def grid(tile_size: int, crop: int, stride: int) -> list[Corner]:
+    starts = range(0, tile_size - crop + 1, stride)
     return list(product(starts, starts))
 
 
-def crops(tiles: Iterable[Tile], tile_side: int, crop: int, corners: Callable[[Tile], Iterable[Corner]]) -> Sides:
+def crops(tiles: Iterable[Tile], tile_size: int, crop: int, corners: Callable[[Tile], Iterable[Corner]]) -> Sides:
     """The same squares of both images and of the mask. One that is mostly no-data counts as empty."""
 
     @lru_cache(16)  # neighbouring crops come from one tile
@@ -55,8 +53,8 @@ def crops(tiles: Iterable[Tile], tile_side: int, crop: int, corners: Callable[[T
         return read(*side)
 
     def cut(x: Tensor, tile: Tile, corner: Corner) -> Tensor:
-        if x.shape[1:] != (tile_side, tile_side):
-            raise UserError(f"{tile.name}: a file is {x.shape[2]} x {x.shape[1]} px, not the published {tile_side} px")
+        if x.shape[1:] != (tile_size, tile_size):
+            raise UserError(f"{tile.name}: a file is {x.shape[2]} x {x.shape[1]} px, not the published {tile_size} px")
         return x[:, corner[0] : corner[0] + crop, corner[1] : corner[1] + crop]
 
     def read(tile: Tile, side: str, corner: Corner) -> Loaded:
@@ -71,7 +69,7 @@ def crops(tiles: Iterable[Tile], tile_side: int, crop: int, corners: Callable[[T
     for tile in tiles:
         for corner, side in product(corners(tile), sides):
             name, mask = f"{tile.name}_{corner[0]}_{corner[1]}.tif", partial(read_mask, tile, corner)
-            sides[side].append(Entry(name, (tile.files[side],), partial(read, tile, side, corner), mask=mask))
+            sides[side].append(Item(name, (tile.files[side],), partial(read, tile, side, corner), mask=mask))
     return sides
 
 

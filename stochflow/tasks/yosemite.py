@@ -15,8 +15,8 @@ from filelock import FileLock
 from stochflow import UserError, storage
 from stochflow.cli import note
 from stochflow.config import Config
-from stochflow.data import Dataset
-from stochflow.tasks import folder, layouts, published
+from stochflow.data import Dataset, layouts
+from stochflow.tasks import folder, published
 
 PRESET: dict[str, Any] = published.INJECTIONS | {"epochs": 2000, "vae": "kl-f4", "size": 256}  # not fine-tuned
 NAME = "summer2winter_yosemite"

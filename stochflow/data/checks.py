@@ -1,0 +1,242 @@
+"""Every guess about a user's images that can stop a command: mixed kinds, no-data codes, negatives and other units.
+
+Each refusal names the option that overrides it.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stochflow import UserError
+from stochflow.data import Domain, ImageSet, Item, Recipe, Split
+from stochflow.data.brightness import valid
+from stochflow.data.transforms import depth
+
+MOST_NAMED = 200  # bad images in one message
+USUAL_CODES = (-999, -9999, -99999, -32767, -32768, 9999, 32767, 65535)
+FAR, REPEATED = 4, 4  # a code lies this many times the other values' range away from them, in this many pixels or more
+FEWEST, MOST = 16, 256  # images of each side whose `asymmetries` are compared
+ALIKE = 1.1  # pixel sizes that differ by less than this factor are the same
+SHOWN = 2**20  # values of an image are enough to show its units
+LENGTHS = {"m": 1, "mm": 1e-3, "µm": 1e-6}
+
+
+def refuse(problems: Sequence[str]) -> None:
+    """Raise one error that lists the problems, if there are any."""
+    problems = list(dict.fromkeys(problems))
+    if len(problems) == 1:
+        raise UserError(problems[0])
+    if len(problems) > 3 and len({problem.partition(": ")[2] for problem in problems}) == 1:
+        raise UserError(f"{problems[0]}. So it is with {len(problems) - 1} other images.")
+    if problems:
+        heading = f"cannot use {len(problems)} of the images. Mend or remove:"
+        shown = problems if len(problems) <= MOST_NAMED else [*problems[:MOST_NAMED], "..."]
+        raise UserError("\n  ".join([heading, *shown]))
+
+
+# Are the images of one kind?
+
+
+def require_alike(items: Iterable[Item], channels: int, dtype: str, others: str) -> None:
+    """Refuse images of other channels or another depth. Gray mixes with RGB, and floats of any width mix."""
+    problems = []
+    for item in items:
+        cure = "save them alike" if item.files else "convert them alike"
+        if depth(item.dtype) != depth(dtype):
+            problems.append(f"{item.title}: it is {item.dtype} but {others} is {dtype}, so their units differ; {cure}")
+        elif item.shape[0] != channels and not (item.gray and channels in (1, 3)):
+            problems.append(f"{item.title}: it has {item.shape[0]} channels but {others} has {channels}; {cure}")
+    refuse(problems)
+
+
+def require_aligned(name: object, shape: Sequence[int], other_name: object, other: Sequence[int]) -> None:
+    """Refuse two images of one scene unless they have the same proportions, give or take a pixel."""
+    (height, width), (other_height, other_width) = shape, other
+    if abs(height * other_width - width * other_height) >= max(*shape, *other):
+        raise UserError(
+            f"{name} is {width} x {height} px and {other_name} is {other_width} x {other_height}, so they cannot show "
+            "the same scene. Crop them alike."
+        )
+
+
+def require_data(images: ImageSet) -> None:
+    """Refuse training images with a channel that is no-data throughout."""
+    for number, values in enumerate(images.summary):
+        if values.isnan().all():
+            raise UserError(f"channel {number} is no-data in all the training images. Leave it out with --bands.")
+
+
+# Does a value such as -9999 stand for no-data, though no tag says so?
+
+
+def extremes(chunks: Sequence[Tensor]) -> list[list[float]]:
+    """For each band of an image: its least value, how often that occurs, and the next value above it.
+
+    Rows for the greatest values follow. They are negated, so that both ends can be treated alike.
+    """
+
+    def of_chunk(chunk: Tensor) -> Tensor:
+        x = torch.cat([chunk, -chunk]).flatten(1).nan_to_num(math.inf)
+        at_end = x == (end := x.amin(dim=1, keepdim=True))
+        return torch.stack([end[:, 0], at_end.sum(dim=1), x.masked_fill_(at_end, math.inf).amin(dim=1)], dim=1)
+
+    return torch.stack(combined(torch.stack([of_chunk(chunk) for chunk in chunks])), dim=1).tolist()
+
+
+def combined(parts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The extreme, its count and the next value of a whole, from the `extremes` (parts, 2 bands, 3) of its parts."""
+    ends, counts, nexts = parts.unbind(dim=2)
+    end = ends.amin(dim=0)
+    return end, (counts * (ends == end)).sum(dim=0), ends.where(ends > end, nexts).amin(dim=0)
+
+
+def require_tagged(
+    items: Sequence[Item], recipe: Recipe, channels: int, seen: Tensor | None = None, side: str = ""
+) -> None:
+    """Refuse a set in which one value stands far from all the rest, unless the recipe says that there is no code.
+
+    `seen` is the black and white of a run's training images, which count among the rest.
+    """
+    if recipe.nodata == () or recipe.span or not items[0].extremes:
+        return
+    rows = [[row for row in item.extremes for _ in range(channels if item.gray else 1)] for item in items]
+    parts = torch.tensor(rows, dtype=torch.float64)
+    end, count, rest = combined(parts)
+    if seen is not None:
+        rest = rest.minimum(torch.cat([seen[0], -seen[1]]).flatten())
+    bands = len(end) // 2
+    gap, spread = rest - end, -(rest + rest.roll(bands))
+    values = torch.cat([end[:bands], -end[bands:]])
+    usual = (torch.isin(values, torch.tensor(USUAL_CODES)) | (values.abs() > 1e20)) & (gap > values.abs() / 20)
+    usual &= (values < 0) | ((count >= REPEATED) & (gap > values / 2))  # a few hot pixels saturate, and are no code
+    isolated = (gap > FAR * spread) & (spread > 0) & (count >= REPEATED)
+    for i in torch.where(gap.isfinite() & (usual | isolated))[0]:
+        value, nearest = f"{values[i]:.7g}", rest[i] if i < bands else -rest[i]
+        item = items[int(parts[:, i, 0].argmin())]
+        only = f"{side}:" if side and values[i] == 0 else ""  # on the other side, 0 may well be a measurement
+        raise UserError(
+            f"{item.title} holds {value}, far from all other values (the nearest is {nearest:g}).\n"
+            f"If that marks no-data, add --nodata {only}{value}. If it is a measurement, add --nodata none."
+        )
+
+
+# Is one side the other's negative, as bright field is to fluorescence? A flow between unpaired images keeps bright
+# things bright, so it would then turn objects into background.
+
+
+def quantiles(images: ImageSet) -> Tensor:
+    """The 1st to 99th percentiles of a set's standardised values, over all its bands that vary."""
+    levels = torch.linspace(0.01, 0.99, 99, dtype=torch.float64)
+    bands = [values.quantile(levels) for values in map(valid, images.summary) if len(values)]
+    standard = [(q - q.mean()) / q.std() for q in bands if q[-1] > q[0]]
+    return torch.stack(standard).mean(dim=0) if standard else torch.zeros_like(levels)
+
+
+def asymmetries(images: ImageSet) -> Tensor:
+    """(N, 3): three statistics of each image that change sign in its negative, and that a blur hardly moves.
+
+    In a thumbnail, they are the skew of the values, the skew of the detail, and whether detail goes with brightness.
+    """
+
+    def standard(x: Tensor) -> Tensor:
+        x = x - x.nanmean(dim=(0, 2, 3), keepdim=True)
+        return (x / x.square().nanmean(dim=(0, 2, 3), keepdim=True).sqrt()).clamp(-3, 3)
+
+    thumbnail = standard(F.avg_pool2d(images.spread(MOST, values=2**25).pixels(), 4))
+    inner = thumbnail[..., 1:-1, 1:-1]
+    detail = standard(inner - F.avg_pool2d(thumbnail, 3, stride=1))
+    odd = [inner**3 - 3 * inner, detail**3, inner * (detail**2 - 1)]
+    return torch.stack([x.nanmean(dim=(1, 2, 3)) for x in odd], dim=1).nan_to_num()
+
+
+def matches_when_negated(train: Split) -> bool:
+    """Whether the two sides' asymmetries clearly differ, and come close once one side is negated."""
+    if any(len(images) < FEWEST or images.shape[-1] < 12 for images in train.values()):
+        return False
+    a, b = asymmetries(train["source"]), asymmetries(train["target"])
+    standard_error = (a.var(dim=0) / len(a) + b.var(dim=0) / len(b)).sqrt()
+    apart, negated = (((a.mean(0) - sign * b.mean(0)) / standard_error).square().mean().sqrt() for sign in (1, -1))
+    return bool(apart > 4 and negated < max(1.5, float(apart) / 6))  # chance alone gives about 1
+
+
+def refuse_opposite(train: Split) -> None:
+    """Stop if the sides' values lean opposite ways, strongly or as mirror images, or if one is like a negative."""
+    source, target = quantiles(train["source"]), quantiles(train["target"])
+    skews = torch.stack([(source**3).mean(), (target**3).mean()])
+    mirrored = (source + target.flip(0)).abs().mean() < 0.25 * (source - target).abs().mean()
+    if skews.prod() < 0 and skews.abs().min() > (0.25 if mirrored else 1):
+        source_look, target_look = ("bright on dark" if skew > 0 else "dark on bright" for skew in skews)
+        problem = f"the sources look {source_look} and the targets {target_look}"
+    elif matches_when_negated(train):
+        problem = "the targets look like negatives of the sources"
+    else:
+        return
+    raise UserError(
+        f"{problem}, and a flow keeps bright things bright.\n"
+        "Add --invert if what is dark on one side is bright on the other, or else --no-invert."
+    )
+
+
+# Are new images in the units that a run was trained in? Their number type cannot tell decibels from linear power.
+
+
+def spelled(metres: float) -> str:
+    unit, size = next(((unit, size) for unit, size in LENGTHS.items() if metres >= size / 10), ("nm", 1e-9))
+    return f"{metres / size:.3g} {unit}"
+
+
+def require_same_pixels(item: Item, domain: Domain, resized: bool) -> None:
+    """Refuse a file whose pixel size differs from the training images' by more than 10%.
+
+    If it is to be `resized`, it is enough that the whole image covers as much as theirs did.
+    """
+    if not (item.header and item.header.pixel_size and domain.recipe.pixel_sizes):
+        return
+    own, (least, greatest) = item.header.pixel_size[0], domain.recipe.pixel_sizes
+    sizes = [own]
+    if resized:
+        sizes.append(own * min(item.header.height, item.header.width) / (domain.recipe.file_side or 1))
+    if not any(least / ALIKE < size < greatest * ALIKE for size in sizes):
+        theirs = " to ".join(dict.fromkeys(map(spelled, (least, greatest))))
+        raise UserError(
+            f"{item.title} has pixels of {spelled(own)}, and the run was trained on {theirs}. "
+            "Resample it, or add --any-units if the file is wrong."
+        )
+
+
+def require_same_units(images: ImageSet, domain: Domain) -> None:
+    """Refuse images whose values plainly lie outside what the run has seen. 8 bits have one unit."""
+    if domain.dtype == "uint8":
+        return
+    black, white = domain.black_white.flatten(1)  # nearly all of the training values lie between them
+    width, far_off, too_flat = white - black, list[str](), list[str | None]()
+    for item in images:
+        x = thinned(item.read()).flatten(1)
+        low, high = x.nan_to_num(math.inf).amin(dim=1), x.nan_to_num(-math.inf).amax(dim=1)
+        median = x.nanmedian(dim=1).values
+        spread, varies = (x - median[:, None]).abs().nanmedian(dim=1).values, high > low  # a blank is in no units
+        shifted = ((median - (black + white) / 2).abs() > width) | (spread > 10 * width)
+        flat = (
+            ((low >= -1) & (high <= 1) & (width > 50))  # scaled to 1, for a run in counts
+            | ((low >= 0) & (high <= 255) & (width > 5000))  # scaled to 8 bits
+            | ((low >= 0) & (black + white < 0) & (spread < width / 50))  # linear, for a run in decibels
+        )
+        complaints = [
+            f"{item.title}: band {band} runs from {low[band]:.4g} to {high[band]:.4g}, and the run has seen "
+            f"{black[band]:.4g} to {white[band]:.4g}. Convert it to those units, or add --any-units if it is in them."
+            for band in torch.where(varies & (shifted | flat))[0][:1]
+        ]
+        if (varies & shifted).any():
+            far_off += complaints
+        elif varies.any():
+            too_flat += complaints or [None]
+    # One flat image among others is a calm scene. Only if all are flat is it a matter of units.
+    refuse(far_off + ([str(complaint) for complaint in too_flat] if all(too_flat) else []))
+
+
+def thinned(image: Tensor) -> Tensor:
+    step = math.ceil(math.sqrt(image.numel() / SHOWN))
+    return image[:, ::step, ::step].clone()
