@@ -21,7 +21,7 @@ the same flow between true pairs.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from math import pi
+from math import exp, pi
 
 import torch
 import torch.nn.functional as F
@@ -38,6 +38,7 @@ NO_LABEL = 0  # classes are numbered from 1
 LABEL_DROPOUT = 0.2  # appendix D.3
 LINEAR_RANGE = 8.0  # standard deviations; normalisation compresses the values that lie farther out
 SIGNIFICANCE = 0.002  # how often two samples of one distribution may be taken to differ
+ALIKE_CONTRAST, ALIKE_TAILS = exp(0.3), 3  # past these ratios, two domains differ whatever a test says
 FILTER_RADIUS = 5  # pixels. A short kernel lets a large image be filtered tile by tile.
 LARGEST_GAIN = 2.0  # of that filter: more would mostly amplify noise and JPEG blocks
 FEWEST_SPECTRA = 8  # images in each domain, for a filter to be fitted
@@ -88,8 +89,8 @@ def make_gamma(name: str, scale: float) -> Schedule:
 def draw_times(x: Tensor, early: bool = False) -> Tensor:
     """One time for each item of the batch x: uniform, as in the paper, or mostly early.
 
-    The best v is the same either way. But if x0 and x1 show the same scene, x_t soon gives x1 away. Only the first
-    moments then teach translation, so a small network should spend its effort there.
+    The best v is the same either way. But if x0 and x1 show the same scene, x1 can be read from x_t as soon as t is
+    a little above 0. Only small times then teach translation, so a small network should spend its effort there.
     """
     t = torch.empty(len(x), device=x.device).uniform_(T_MARGIN, 1 - T_MARGIN)
     return (t**8).clamp(min=T_MARGIN) if early else t  # 42% of early times are T_MARGIN; the median is 0.004
@@ -180,7 +181,8 @@ class Scale:
 
     Sources are normalised by their own scale, and outputs are denormalised by the targets'. That is a translation
     already: with no flow at all, the sources get the targets' brightness and contrast. It is often most of the visible
-    change, so every score is shown beside that of "rescaling alone".
+    change, so every score is shown beside that of "rescaling alone". Where the two domains' brightness or contrast
+    does not measurably differ, `match_scales` below says so, and outputs keep that of their input.
     """
 
     mean: Tensor
@@ -198,9 +200,9 @@ class Scale:
             if values.min() == values.max():
                 rows.append([core.mean(), 1, values[0], values[0]])
                 continue
-            # A few spots on an empty field have a constant core, which a filter gives only faint ripples.
-            is_empty = any(x.min() == x.max() for x in (core, without_outliers(before)))
-            rows.append([core.mean(), values.std() if is_empty else core.std(), -largest, largest])
+            # In sparse images nearly all pixels are equal, at least before the filter. Then the outliers must count.
+            is_sparse = any(x.min() == x.max() for x in (core, without_outliers(before)))
+            rows.append([core.mean(), values.std() if is_sparse else core.std(), -largest, largest])
         return Scale(*torch.tensor(rows, dtype=torch.float64).T[:, :, None, None])
 
     def to(self, device: torch.device) -> "Scale":
@@ -214,10 +216,10 @@ class Scale:
     def normalise(self, pixels: Tensor) -> Tensor:
         """Standardise, and pass the far tails through a logarithm. Unlike a clip, that can be undone."""
         x = self.standardise(pixels)
-        core = x.clamp(-LINEAR_RANGE, LINEAR_RANGE)
-        if x.is_cpu and core.equal(x):  # a shortcut for the usual case. On a GPU, the question would cost a wait.
+        clipped = x.clamp(-LINEAR_RANGE, LINEAR_RANGE)
+        if x.is_cpu and clipped.equal(x):  # a shortcut for the usual case. On a GPU, the question would cost a wait.
             return x.float()
-        return (core + x.sign() * (x - core).abs().log1p()).float()
+        return (clipped + x.sign() * (x - clipped).abs().log1p()).float()
 
     def tails(self, pixels: Tensor) -> Tensor:
         """What the logarithm in `normalise` takes off each pixel. For most pixels, that is 0."""
@@ -229,10 +231,10 @@ class Scale:
         """The inverse of `normalise`.
 
         Undoing the logarithm turns a small error in x into a large one. If an input's `tails` are given, they are added
-        instead, and so a bright star goes around the flow.
+        instead. Extreme values, such as bright stars, then bypass the network.
         """
-        scale, core = self.to(x.device), x.double().clamp(-LINEAR_RANGE, LINEAR_RANGE)
-        x = core + x.sign() * (x - core).abs().expm1() if tails is None else x + tails
+        scale, clipped = self.to(x.device), x.double().clamp(-LINEAR_RANGE, LINEAR_RANGE)
+        x = clipped + x.sign() * (x - clipped).abs().expm1() if tails is None else x + tails
         return (x * scale.std + scale.mean).clamp(scale.low, scale.high).float()
 
 
@@ -262,26 +264,31 @@ def match_scales(x0: Tensor, x1: Tensor, source: Scale, target: Scale) -> tuple[
     """Test whether the images x0 and x1 really differ in contrast, in brightness and in their extreme values.
 
     Returns the sources' scale, which gets the targets' deviation if their contrasts agree; then whether their
-    brightness agrees, and whether their tails do. A test on few images, or of rare values, can miss even a large
-    difference, so each has a plain bound beside it.
+    brightness agrees, and whether their tails do. A test on few images can miss even a large difference. So to agree,
+    deviations must also be within a factor of ALIKE_CONTRAST, and tails within a factor of ALIKE_TAILS.
     """
 
-    def means(statistic: Callable[[Tensor], Tensor], scale: Scale) -> list[Tensor]:
-        """Each source's and each target's mean of a statistic of its normalised pixels. The sources get that scale."""
-        both = (statistic(own.normalise(x)).where(~x.isnan(), torch.nan) for x, own in [(x0, scale), (x1, target)])
-        return [x.nanmean(dim=(2, 3)) for x in both]
+    def image_means(statistic: Callable[[Tensor], Tensor], source_scale: Scale) -> list[Tensor]:
+        """For each source and each target, the mean of a statistic of its normalised pixels: (N, C) and (M, C)."""
+        means = []
+        for x, scale in [(x0, source_scale), (x1, target)]:
+            means.append(statistic(scale.normalise(x)).where(~x.isnan(), torch.nan).nanmean(dim=(2, 3)))
+        return means
 
-    shared = replace(source, std=target.std)
-    same_contrast = (source.std / target.std).log().abs().max() < 0.3 and not differ(*means(torch.square, shared))
-    source = shared if same_contrast else source
+    shared, ratio = replace(source, std=target.std), source.std / target.std  # negative if the sources are inverted
+    is_near = bool(((ratio > 1 / ALIKE_CONTRAST) & (ratio < ALIKE_CONTRAST)).all())
+    same_contrast = is_near and not differ(*image_means(torch.square, shared))
+    if same_contrast:
+        source = shared
 
-    tails = means(lambda x: F.relu(x.abs() - LINEAR_RANGE), source)
-    less, more = sorted(float(x.nanmean()) for x in tails)
-    same_tails = more <= 3 * less and not differ(*tails)
+    mean_tails = image_means(lambda x: F.relu(x.abs() - LINEAR_RANGE), source)
+    less, more = sorted(float(x.nanmean()) for x in mean_tails)
+    same_tails = more <= ALIKE_TAILS * less and not differ(*mean_tails)
 
-    # Where a few bright objects make the means, keeping the sources' mean would only shift the empty ground.
+    # If a few bright objects dominate the means, restoring the sources' mean would wrongly shift the background.
     has_bright_objects = more > 1e-3
-    same_brightness = bool(same_contrast) and not has_bright_objects and not differ(*means(torch.clone, target))
+    mean_levels = image_means(lambda x: x, source_scale=target)  # both on one scale, so that they can be compared
+    same_brightness = same_contrast and not has_bright_objects and not differ(*mean_levels)
     return source, same_brightness, same_tails
 
 
@@ -310,10 +317,11 @@ def log_spectra(x: Tensor, radius: int) -> Tensor:
 
 
 def fit_filter(x0: Tensor, x1: Tensor) -> Tensor | None:
-    """A kernel for each channel, (C, K, K), that makes the sources x0 as sharp as the targets x1. None if they are.
+    """A kernel for each channel, (C, K, K), that makes the sources x0 as sharp as the targets x1.
 
     Between two stationary Gaussian fields, optimal transport is a filter, whose gain at each frequency is the ratio of
     their amplitudes there. The gain at frequency 0 is held at 1, so that every object keeps its light.
+    There is no kernel if the images are too few, or if their sharpness does not measurably differ.
     """
     radius = min(FILTER_RADIUS, x0.shape[-1] // 4)
     source, target = log_spectra(x0, radius), log_spectra(x1, radius)

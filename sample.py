@@ -25,7 +25,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from stochflow import devices, interpolants, unet, vae
+from stochflow import UserError, devices, interpolants, unet, vae
 from stochflow.config import AMOUNT, COUNT, number, option
 
 if TYPE_CHECKING:
@@ -77,8 +77,8 @@ def heun(v: Field, x: Tensor, grid: Tensor) -> Iterator[Tensor]:
 def midpoint(v: Field, x: Tensor, grid: Tensor) -> Iterator[Tensor]:
     """The midpoint method, of second order: follow the slope in the middle of an Euler step. 2 NFE per step.
 
-    Between unpaired images, x_t shrinks towards their mean and then grows again. Slopes from the middles of the steps
-    cancel the two moves, so two steps are enough, where Euler's images end too faint.
+    Paths between unpaired images lose contrast until about t = 0.5, and then regain it. Euler's method underestimates
+    the recovery, and its images end too faint. This method does not, even in two steps.
     """
     for t, s in pairwise(grid):
         x = x + (s - t) * v(x + (s - t) / 2 * v(x, t), (t + s) / 2)
@@ -157,6 +157,10 @@ class Sampler:
     reverse: bool = option(False, "from the targets to the sources")
     noise: float | None = option(None, "on the sources (default: as in training)", type=AMOUNT, metavar="EPSILON")
 
+    def __post_init__(self) -> None:
+        if self.reverse and self.solver in SDE_SOLVERS:
+            raise UserError("--reverse follows the ODE. Use --solver heun, midpoint or euler.")
+
     @property
     def nfe(self) -> int:
         return count_nfe(self.solver, len(self.grid) - 1)
@@ -166,7 +170,8 @@ class Sampler:
         """The times at which the steps begin and end.
 
         Between true pairs, the first slope points at the blurred mean of all plausible partners. A leap most of the
-        way there keeps that best guess, and a short last step gives it back some texture.
+        way there keeps that best guess, and a short last step gives it back some texture. A leap replaces `steps`
+        and `kappa`, so a run drops it when either is given.
         """
         return torch.tensor([0, self.leap, 1]) if self.leap else sigmoid_grid(self.steps, self.kappa)
 

@@ -5,8 +5,9 @@ each pair, and regresses the network on that path's velocity and noise. By defau
 transport (OT), both noises are weak, and --two-stage spends the first half of the steps on noise as the source.
 
 On a few hundred images, that alone learns every chance difference between the two sets, and changes new images for no
-reason. So unpaired runs have three safeguards of ours, which --plain leaves out: `vae.Codec.matched` does in closed
-form what needs no network, `viewed_share` multiplies the images, and `make_optimiser` forgets what few images show.
+reason. So unpaired runs have three safeguards of ours, which --plain leaves out. `vae.Codec.calibrated` makes simple
+changes in closed form, `viewed_share` sets how often a batch is shown in another view (rotated, mirrored and shifted),
+and `make_optimiser` raises the weight decay on small datasets.
 
     python train.py --data galaxies --two-stage
     python train.py --data FOLDER --two-stage
@@ -166,8 +167,8 @@ def first_state(model: nn.Module, config: Config, images: int = PLENTY) -> State
 def make_optimiser(model: nn.Module, config: Config, images: int = PLENTY) -> torch.optim.AdamW:
     """AdamW with the paper's betas, for that many images in a domain. Each step sets its learning rate.
 
-    Weight decay erases what the last 1 / (lr * decay) steps have not confirmed. So with few images the convolutions,
-    which could memorise them, get a strong one: chance details then fade as fast as they are learned.
+    Weight decay makes an update fade over about 1 / (lr * decay) steps. So with few images the convolutions, which
+    could memorise them, get a strong one: chance details then fade as fast as they are learned.
     """
     usual = 0.1 if config.safeguards else 0.2
     decay = usual if config.weight_decay is None else config.weight_decay
@@ -252,11 +253,12 @@ def has_views(targets: Latents, config: Config) -> bool:
 
 
 def viewed_share(sources: Latents, targets: Latents) -> float:
-    """The share of pools that get one of 8 turns and 16 shifts, which leaves 128 times as many images to memorise.
+    """The share of pools that get one of 8 turns (4 rotations, with or without a mirror) and one of 16 shifts.
 
-    The network is told the view, and sampling asks for none. So a turned sky teaches it about skies, but no output gets
-    one (Karras et al. 2022). Views slow learning, so some pools go without where overfitting is the lesser risk:
-    if there are many images, or if the domains differ far more than the images within them do.
+    That leaves 128 times as many images to memorise. The network is told the view, and sampling asks for none, so
+    outputs stay upright (Karras et al. 2022). Views slow learning, so some pools go without where overfitting is the
+    lesser risk: if there are many images, or if the domains differ far more than the images within them do. The powers
+    below were chosen by experiment.
     """
     plenty = min(len(sources), len(targets)) / PLENTY
     separation = interpolants.separation(sources.examples(), targets.examples())
@@ -265,15 +267,15 @@ def viewed_share(sources: Latents, targets: Latents) -> float:
 
 @torch.no_grad()
 def held_out_losses(
-    model: nn.Module, sources: Latents, targets: Latents, config: Config, pool: int, in_stage_one: bool = False
+    model: nn.Module, sources: Latents, targets: Latents, config: Config, size: int, in_stage_one: bool = False
 ) -> list[float]:
-    """The v loss and the eta loss over one epoch of images that are not trained on, always with the same noise."""
+    """The v loss and the eta loss over one epoch of held-out images, in pools of that size and with fixed noise."""
     torch.manual_seed(0)
     config = replace(config, flips=False)
     if config.coupling == "grouped":  # a small split may lack a group's sources
         config = replace(config, coupling="independent")
     losses = []
-    for batch in coupled_batches(sources, targets, config, draw_epoch(sources, targets, config, pool, epoch=0)):
+    for batch in coupled_batches(sources, targets, config, draw_epoch(sources, targets, config, size, epoch=0)):
         assert batch.label is not None
         noisy = noisy_batch(batch.x0, batch.x1, batch.label, config, in_stage_one)
         with devices.mixed_precision():
@@ -299,6 +301,7 @@ def train(flags: Mapping[str, Any], arrays: "Arrays | None" = None) -> Path:
     with processes.joined(), open_run(flags, arrays=arrays) as run:
         run.require_known(CHOICES)
         codec = vae.prepare_codec(run)
+        # This runs `codec.encode` on the images: once, into a cache, or for patches and shifts anew in every pool.
         training, validation = run.encode(codec, shifts=isinstance(codec.vae, vae.LinearAutoencoder))
         ema = train_network(run, codec, training, validation, len(run.classes))
         if processes.is_first():
@@ -322,8 +325,8 @@ def train_network(
     for step, losses, _ in run.supervise("flow", loop, {"model": model, "ema": ema, "optimiser": optimiser}):
         run.log(step, losses)
         if run.report_is_due(step):
-            in_stage_one, pool = step < run.stage_one_steps, pool_size(sources, targets, config)
-            held_out = held_out_losses(ema, validation[0], validation[1], config, pool, in_stage_one)
+            in_stage_one, size = step < run.stage_one_steps, pool_size(sources, targets, config)
+            held_out = held_out_losses(ema, validation[0], validation[1], config, size, in_stage_one)
             run.report(step, ema, held_out, sample.flow_of(run, ema, codec, in_stage_one).translator({}).preview)
     return ema
 

@@ -95,9 +95,11 @@ class LinearAutoencoder(nn.Module):
         missed = F.unfold(x - self.enlarge(F.avg_pool2d(x, FACTOR)), FACTOR, stride=FACTOR)  # (B, 16 C, blocks)
         blocks = missed.unflatten(1, (self.groups, -1)).permute(1, 2, 0, 3).flatten(2)  # (groups, 16 C / groups, all)
         covariance = blocks @ blocks.mT / blocks.shape[2]
-        if self.lossless:  # the thumbnail holds the blocks' means: negative eigenvalues make sure that they are dropped
+        if self.lossless:
+            # The thumbnail has each block's mean already. A negative eigenvalue keeps it from being chosen again.
             covariance -= torch.block_diag(*torch.ones(self.channels // self.groups, FACTOR**2, FACTOR**2)).to(x)
-        largest = torch.linalg.eigh(covariance).eigenvectors.mT[:, -len(self.components) // self.groups :]
+        directions = torch.linalg.eigh(covariance).eigenvectors.mT  # by rising eigenvalue
+        largest = directions[:, -len(self.components) // self.groups :]
         self.components.copy_(largest.reshape(self.components.shape))
         return self
 
@@ -252,10 +254,10 @@ class Codec:
     channels: int  # a flow keeps its dimension, so a domain with fewer channels repeats its own
     vae: Any = None  # an autoencoder, or None if the flow runs on pixels
     mean: Tensor = ZERO  # the whitening subtracts this from each channel of the latents,
-    std: Tensor = ONE  # and divides by this
+    std: Tensor = ONE  # and divides by this, which `whitened` makes of its deviation
     kernel: Tensor | None = None  # (C, K, K): the filter that makes the sources as sharp as the targets
-    keeps_brightness: bool = False  # whether outputs get the mean of their inputs' domain, and not that of their own
-    keeps_tails: bool = False  # whether an input's extreme values go around the flow, and are added to its output
+    keeps_brightness: bool = False  # if true, decoding adds back the mean of the input domain, not of the output domain
+    keeps_tails: bool = False  # if true, an input's extreme values bypass the network, and are added to its output
 
     @staticmethod
     def fit(sources: Tensor, targets: Tensor) -> "Codec":
@@ -265,13 +267,14 @@ class Codec:
         codec = Codec(scales, max(sources.shape[1], targets.shape[1]))
         normalised = torch.cat([codec.normalise(x, domain).cpu() for domain, x in images.items()])
         codec = replace(codec, vae=devices.place(LinearAutoencoder(codec.channels).fit(normalised)))
-        return codec.matched(images["source"], images["target"]).whitened(images.items())
+        return codec.calibrated(images["source"], images["target"]).whitened(images.items())
 
-    def matched(self, x0: Tensor, x1: Tensor, refit: bool = True) -> "Codec":
+    def calibrated(self, x0: Tensor, x1: Tensor, refit: bool = True) -> "Codec":
         """The codec, set to change sharpness, contrast, brightness and tails only if images x0 and x1 differ in them.
 
-        Otherwise each domain's own scale would pass its sampling error on to every output. Each domain is still centred
-        on its own mean, or the flow would learn the chance difference between the two.
+        Two samples of one distribution have slightly different means and deviations, and rescaling by those would
+        change every output for no reason. Each domain is still centred on its own mean, or the flow would learn
+        the chance difference between the two. `refit` measures the sources' scale again after the filter.
         """
         codec = replace(self, kernel=interpolants.fit_filter(x0, repeat_channels(x1, x0.shape[1])))
         source, target = self.scales["source"], self.scales["target"]
@@ -297,7 +300,8 @@ class Codec:
             positions.append(x.movedim(1, 3)[~x[:, 0].isnan()])  # (positions with data, C)
         std, mean = torch.std_mean(torch.cat(positions), dim=0)
         std = std.clamp(min=1e-3)  # a channel that holds nothing but rounding errors must not be blown up
-        divisor = std**power * (std ** (1 - power)).square().mean().sqrt()
+        remaining = std ** (1 - power)  # each channel's deviation after the first division
+        divisor = std**power * remaining.square().mean().sqrt()
         return replace(self, mean=mean[:, None, None], std=divisor[:, None, None])
 
     @property
@@ -365,21 +369,26 @@ def fit_to_run(run: "TrainingRun") -> Codec:
     if job := run.autoencoder_job(codec.normalise):
         codec = replace(codec, vae=build(run.keep_autoencoder(load_or_train(job))))
     if run.config.safeguards:
-        codec = codec.matched(*run.examples(), refit=not run.signed)
+        codec = codec.calibrated(*run.examples(), refit=not run.signed)
     if run.initial:  # --init starts from weights that work in another run's latent space
         return replace(codec, mean=run.initial.codec["mean"], std=run.initial.codec["std"])
-    return codec.whitened(run.example_batches(), power=1.0 if job.choice.published else 0.5) if job else codec
+    if not job:
+        return codec
+    power = 1.0 if job.choice.published else 0.5  # the papers give each channel of their autoencoders unit variance
+    return codec.whitened(run.example_batches(), power)
 
 
 def fit_scales(run: "TrainingRun") -> dict[str, interpolants.Scale]:
-    """Each domain's normalisation. Published autoencoders and the GANs expect black at -1 and white at 1 instead."""
+    """Each domain's normalisation: its own statistics, or the range that published autoencoders and the GANs expect."""
     scales = {}
     for domain, images in run.dataset["train"].items():
         scale = interpolants.Scale.fit(images.summary)
-        if run.signed:
+        if run.signed:  # pixels are mapped to [-1, 1]
             black, white = images.full_range.double()
             scale = replace(scale, mean=(white + black) / 2, std=(white - black) / 2)
-        scales[domain] = replace(scale, std=-scale.std) if run.config.invert and domain == "source" else scale
+        if run.config.invert and domain == "source":
+            scale = replace(scale, std=-scale.std)
+        scales[domain] = scale
     return scales
 
 

@@ -13,7 +13,7 @@ SHIFT, SCALE = (-0.030, -0.088, -0.188), (0.458, 0.448, 0.450)  # ImageNet's sta
 
 
 class LPIPS(nn.Module):
-    """Two batches of RGB images in [-1, 1], at least 16 px a side, to distances (B,)."""
+    """Two batches of RGB images in [-1, 1], at least 16 x 16 px, to distances (B,)."""
 
     shift: Tensor
     scale: Tensor

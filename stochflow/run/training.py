@@ -18,7 +18,7 @@ from stochflow.run import AUTOENCODER, LOG, LOSS_PLOT, PICTURE, Run, autoencoder
 from stochflow.run.checkpoints import SavedAutoencoder
 from stochflow.run.encoding import SAMPLE_VALUES, Codec, encode_split
 
-MATCHED, WHITENED = 1024, 256  # images of each side, at most, that those two parts of the codec are fitted to
+CALIBRATED, WHITENED = 1024, 256  # images of each side, at most, that those two parts of the codec are fitted to
 REPORT_EVERY = 500  # steps between held-out losses and pictures, unless saves are rarer
 
 
@@ -46,7 +46,7 @@ class TrainingRun(Run):
 
     def examples(self) -> tuple[Tensor, Tensor]:
         """A sample of the training sources, and one of the targets."""
-        sources, targets = (x.spread(MATCHED, SAMPLE_VALUES).pixels() for x in self.dataset["train"].values())
+        sources, targets = (x.spread(CALIBRATED, SAMPLE_VALUES).pixels() for x in self.dataset["train"].values())
         return sources, targets
 
     def example_batches(self) -> Iterator[tuple[str, Tensor]]:

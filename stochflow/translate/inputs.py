@@ -27,7 +27,7 @@ def from_files(path: Path, start: Domain, end: Domain, options: InputOptions) ->
     if recipe.half is not None:
         items = own_halves(items, recipe.half, *recipe.aspects)
     if start.size and not options.scene:
-        note(f"Each image is resized, with its shorter side at the run's {start.size} px. --scene keeps its size.")
+        note(f"Each image is resized, with its shorter edge at the run's {start.size} px. --scene keeps its size.")
     elif start.scale != 1:
         note(f"Translating at {start.scale:.3g} times the files' resolution, as in training. Outputs have their size.")
     return prepare(items, start, end, options)

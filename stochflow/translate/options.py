@@ -59,7 +59,5 @@ def refuse_unsuited(trained: Mapping[str, Any], options: Mapping[str, Any], stoc
         raise UserError("an SDE needs the score, which a run with --gamma-scale 0 does not have. Use --solver heun.")
     if options.get("reverse") and trained["source_noise"]:
         raise UserError("--reverse would end on noisy sources, where this flow starts. Train with --source-noise 0.")
-    if options.get("reverse") and stochastic:
-        raise UserError("--reverse follows the ODE. Use --solver heun, midpoint or euler.")
     if options.get("reverse") and trained["classes"]:
         raise UserError("--reverse does not know each image's class. Train without --classes.")
