@@ -9,10 +9,10 @@ import seeded
 import torch
 from conftest import ORACLES
 from safetensors.torch import save_file
-from stochflow.pretrained.fine_tuning import make_critic
 
 from stochflow import storage
 from stochflow.pretrained.lpips import LPIPS
+from stochflow.run.fine_tuning import make_critic
 
 CALLBACK = "pytorch_lightning.callbacks.model_checkpoint"
 SLICES = [4, 9, 16, 23, 30]  # where latent diffusion cuts VGG16's layers

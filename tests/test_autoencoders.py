@@ -10,22 +10,17 @@ import torch
 from conftest import ORACLES, fit, make_folder, stop_after
 from stochflow.vae import Autoencoder, build, load_or_train
 
-from stochflow import (
-    UserError,
-    autoencoders,
-    latents,
-    runs,
-    sample,
-    storage,
-)
+from stochflow import UserError, sample, storage
 from stochflow.config import Config
-from stochflow.pretrained import fine_tuning, weights
+from stochflow.hashing import digest
+from stochflow.pretrained import weights
 from stochflow.pretrained.lpips import LPIPS
+from stochflow.run import AUTOENCODER, autoencoders, fine_tuning
 
 
 def as_it_is(name):
-    images = autoencoders.TrainingImages({}, {}, 3)
-    return build(load_or_train(autoencoders.find(str(name)), images, Config(vae_steps=0))).cpu().requires_grad_(False)
+    job = autoencoders.AutoencoderJob(autoencoders.find(str(name)), Config(vae_steps=0), {}, 3, normalise=None)
+    return build(load_or_train(job)).cpu().requires_grad_(False)
 
 
 def test_a_checkpoint_in_the_published_layout_computes_what_diffusers_does(tmp_path):
@@ -87,12 +82,12 @@ def test_the_kl_f4_loss_term_by_term():
 
 @pytest.mark.parametrize("name", ["kl-f4", "taesd3"])
 def test_published_weights_are_used_as_they_are_or_tuned(name, narrow_published, tmp_path):
-    root = make_folder(tmp_path / "data", side=26)
+    root = make_folder(tmp_path / "data", size=26)
     published = autoencoders.find(name).state
     changed = []
     for steps in (0, 2):
         run = fit("--data", root, "--vae", name, "--vae-steps", steps, "--steps", 1)
-        own = storage.load(run / runs.AUTOENCODER)["weights"]
+        own = storage.load(run / AUTOENCODER)["weights"]
         changed.append({key.split(".")[0] for key in own if not torch.equal(own[key], published[key])})
     assert changed[0] == set()
     assert changed[1] == ({"decoder"} if name == "taesd3" else {"encoder", "decoder", "quant_conv", "post_quant_conv"})
@@ -100,19 +95,19 @@ def test_published_weights_are_used_as_they_are_or_tuned(name, narrow_published,
     codec, seen = sample.load(run).codec, []
     encode = codec.vae.encode
     codec.vae.encode = lambda x: seen.append(x) or encode(x)
-    latents.encode(codec, torch.tensor([0.0, 127.5, 255])[None, :, None, None].expand(1, 3, 8, 8), "source")
+    codec.encode(torch.tensor([0.0, 127.5, 255])[None, :, None, None].expand(1, 3, 8, 8), "source")
     assert seen[0][0, :, 0, 0].tolist() == [-1, 0, 1]
-    again = fit("--data", root, "--vae", run / runs.AUTOENCODER, "--steps", 1)
-    assert storage.digest(storage.load(again / runs.AUTOENCODER)["weights"]) == storage.digest(own)
+    again = fit("--data", root, "--vae", run / AUTOENCODER, "--steps", 1)
+    assert digest(storage.load(again / AUTOENCODER)["weights"]) == digest(own)
 
 
 def test_fine_tuning_resumes(narrow_published, tmp_path):
-    flags = ["--data", make_folder(tmp_path / "data", side=24), "--vae", "kl-f4", "--vae-steps", 2, "--steps", 1]
+    flags = ["--data", make_folder(tmp_path / "data", size=24), "--vae", "kl-f4", "--vae-steps", 2, "--steps", 1]
     stop_after(1, fit, *flags, "--out", "broken")
-    broken = storage.load(fit(*flags, "--out", "broken") / runs.AUTOENCODER)
+    broken = storage.load(fit(*flags, "--out", "broken") / AUTOENCODER)
     for path in (tmp_path / "cache/autoencoders").glob("*.pt"):
         path.unlink()
-    assert storage.digest(storage.load(fit(*flags, "--out", "whole") / runs.AUTOENCODER)) == storage.digest(broken)
+    assert digest(storage.load(fit(*flags, "--out", "whole") / AUTOENCODER)) == digest(broken)
 
 
 def test_the_decoders_rate_follows_appendix_a2():
@@ -132,7 +127,7 @@ def test_lpips_gives_the_value_of_its_authors_package():
 def test_full_width_kl_f4_takes_a_step_of_fine_tuning(tmp_path, monkeypatch):
     monkeypatch.setattr(fine_tuning, "BATCH", 2)
     checkpoint = published_files.write_checkpoint(tmp_path / "model.ckpt", Autoencoder())
-    run = fit("--data", make_folder(tmp_path / "data", 4, 2, side=32), "--vae", checkpoint, "--vae-steps", 1)
+    run = fit("--data", make_folder(tmp_path / "data", 4, 2, size=32), "--vae", checkpoint, "--vae-steps", 1)
     key = "decoder.conv_out.weight"
-    moved = storage.load(run / runs.AUTOENCODER)["weights"][key] - weights.read(checkpoint)["state_dict"][key]
+    moved = storage.load(run / AUTOENCODER)["weights"][key] - weights.read(checkpoint)["state_dict"][key]
     assert math.isclose(moved.abs().max(), fine_tuning.LR, rel_tol=0.01)  # Adam's first step is its rate

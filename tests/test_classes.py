@@ -10,20 +10,10 @@ import pytest
 import torch
 from conftest import fit, save_png, scores
 
-from stochflow import (
-    UserError,
-    checkpoints,
-    class_labels,
-    data,
-    interpolants,
-    latents,
-    metrics,
-    read_image,
-    sample,
-    start,
-    tasks,
-    train,
-)
+from stochflow import UserError, interpolants, metrics, read_image, sample, tasks, train
+from stochflow.run.encoding import encode_split
+from stochflow.run.options import stored_config
+from stochflow.translate.classes import in_proportion
 
 
 def make_classes(root, count=24):
@@ -88,14 +78,11 @@ def test_a_fifth_of_the_labels_are_dropped():
 def test_proportions_are_kept_to_within_one_image():
     rng = np.random.default_rng(0)
     for _ in range(200):
-        labels = {str(i): str(label) for i, label in enumerate(rng.integers(0, 6, rng.integers(1, 40)))}
-        targets, names = (
-            data.Images(None, list(labels), (), "", labels=labels),
-            list(map(str, range(rng.integers(1, 60)))),
-        )
-        given = Counter(class_labels.in_proportion(names, targets.class_counts(), 0).values())
+        counts = Counter(map(str, rng.integers(0, 6, rng.integers(1, 40))))
+        names = list(map(str, range(rng.integers(1, 60))))
+        given = Counter(in_proportion(names, counts, 0).values())
         assert given.total() == len(names)
-        assert all(abs(given[c] - n * len(names) / len(labels)) < 1 for c, n in Counter(labels.values()).items())
+        assert all(abs(given[c] - n * len(names) / counts.total()) < 1 for c, n in counts.items())
 
 
 def test_the_grouped_coupling_reads_its_groups_from_the_subfolders(tmp_path):
@@ -104,18 +91,11 @@ def test_the_grouped_coupling_reads_its_groups_from_the_subfolders(tmp_path):
         save_png(path, read_image(path) + 100)
     for path in root.glob("trainB/*/plate1/*"):
         save_png(path, read_image(path) // 20)
-    run = fit("--data", root, "--classes", "--coupling", "grouped", "--vae", "none")
-    checkpoint = checkpoints.load(run)
-    config, flow = start.stored_config(run, checkpoint["options"]), sample.load(run)
-    drawn = list(
-        islice(
-            train.training_batches(
-                *latents.encode_split(flow.codec, tasks.load(config)["train"], flow.classes), config
-            ),
-            12,
-        )
-    )
-    x0, x1, *_ = (torch.cat(parts) for parts in zip(*drawn, strict=True))
+    flow = sample.load(fit("--data", root, "--classes", "--coupling", "grouped", "--vae", "none"))
+    config = stored_config(flow.run)
+    sources, targets = encode_split(flow.codec, tasks.load(config)["train"], flow.run.classes)
+    drawn = list(islice(train.training_batches(sources, targets, config), 12))
+    x0, x1 = torch.cat([batch.x0 for batch in drawn]), torch.cat([batch.x1 for batch in drawn])
     assert torch.equal(x0.mean((1, 2, 3)) > 0, x1.mean((1, 2, 3)) < 0)
     shutil.rmtree(root / "trainA/plate1")
     with pytest.raises(UserError, match="plate1 has targets but no training source"):
@@ -127,7 +107,7 @@ def test_no_class_is_lost_to_the_validation_split_or_to_max_train(tmp_path):
     for i in range(30):
         save_png(root / f"trainB/rare{i}/0.png", np.full((8, 8, 3), i, np.uint8))
     targets = load(root, max_train=33)["train"]["target"]
-    assert len({targets.labels[name] for name in targets.names}) == 33
+    assert len({item.label for item in targets}) == 33
 
 
 def test_mistakes_with_classes_are_named(tmp_path, folder, run):
@@ -137,7 +117,7 @@ def test_mistakes_with_classes_are_named(tmp_path, folder, run):
         sample.main([str(run), "--out", "out", "--guidance", "2"])
     root = make_classes(tmp_path / "classes")
     (root / "testB/red").rename(root / "testB/Red")
-    assert set(load(root)["test"]["target"].labels.values()) == {"red", "green", "blue $1$"}
+    assert {item.label for item in load(root)["test"]["target"]} == {"red", "green", "blue $1$"}
     (root / "testB/Red").rename(root / "testB/pink")
     with pytest.raises(UserError, match="without training images: pink"):
         load(root)

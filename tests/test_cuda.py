@@ -10,12 +10,8 @@ from conftest import ROOT, TINY, fit
 from test_classes import make_classes
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from stochflow import (
-    checkpoints,
-    devices,
-    unet,
-    vae,
-)
+from stochflow import devices, unet, vae
+from stochflow.run import checkpoints
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 FLAGS = ["--classes", "--width", "32", "--steps", "40", "--two-stage", "0.1"]

@@ -10,7 +10,8 @@ import torch
 from conftest import ROOT, TINY, make_pairs
 from test_classes import make_classes
 
-from stochflow import checkpoints, devices
+from stochflow import devices
+from stochflow.run import checkpoints
 
 
 def on_stand_in(*commands):
@@ -24,7 +25,7 @@ def on_stand_in(*commands):
 @pytest.mark.slow
 def test_training_resuming_sampling_and_scoring_mix_no_devices(tmp_path):
     make_classes(tmp_path / "classes")
-    make_pairs(tmp_path / "pairs", side=16)
+    make_pairs(tmp_path / "pairs", size=16)
     tiny = " ".join(TINY)
     result = on_stand_in(
         f"stochflow.train {tiny} --data classes --classes --two-stage 0.5 --vae train --vae-steps 4 --out run",

@@ -16,7 +16,8 @@ from conftest import ROOT, TINY, contents, fit, save_png
 from stochflow.experiments import common
 
 from course import __main__ as course
-from stochflow import UserError, checkpoints, cli, devices, read_image, sample, train
+from stochflow import UserError, cli, devices, read_image, sample, train
+from stochflow.run import checkpoints
 
 
 def call(*command, **options):

@@ -12,9 +12,20 @@ import torch
 from conftest import ROOT, TINY, fit
 from test_classes import make_classes
 
-from stochflow import UserError, checkpoints, devices, processes, train
+from stochflow import UserError, devices, processes, train
+from stochflow.config import Config
+from stochflow.run import checkpoints
 
 FLAGS = ["--classes", "--two-stage", "0.3", "--batch", "8"]
+
+
+class Scaling(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, x, t, label):
+        return self.gain * x, self.gain * x
 
 
 def torchrun(*arguments):
@@ -74,13 +85,20 @@ def test_accumulation_finds_the_same_gradient(data):
 
 
 def test_each_process_takes_its_own_rows_and_noise(monkeypatch):
-    batch, seen = train.noisy_batch(*torch.zeros(2, 8, 5), torch.zeros(8), train.Config(), False), []
+    def seen(accumulate):
+        """The network's inputs in one step. Sources and targets are all 0, so these are nothing but noise."""
+        network, inputs = Scaling(), []
+        network.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
+        list(train.training_loop(network, [torch.zeros(2, 8, 5).unbind()], Config(steps=1, accumulate=accumulate)))
+        return inputs
+
+    (whole,), parts = seen(accumulate=1), []
     monkeypatch.setattr(processes, "count", lambda: 2)
     for rank in (0, 1):
         monkeypatch.setattr(processes, "rank", lambda rank=rank: rank)
-        seen += [part[-1] for part in processes.micro_batches(None, batch, 2)]
-    assert len(seen) == 4
-    assert torch.cat(seen).unique().tolist() == batch[-1].unique().tolist()
+        parts += seen(accumulate=2)
+    assert len(parts) == 4
+    assert torch.cat(parts).flatten().sort().values.tolist() == whole.unique().tolist()
 
 
 @pytest.mark.slow

@@ -12,14 +12,19 @@ import torch
 import torch.nn.functional as F
 from conftest import FILE_CASES, fit, make_folder, stop_after
 from PIL import Image
-from stochflow.rescaling import rescaled
 
-from stochflow import checkpoints, data, plots, sample, scored, train, verdict
+from stochflow import data, plots, sample, train, vae
+from stochflow.data.rescaling import rescaled
+from stochflow.plots import losses as loss_plot
+from stochflow.run import checkpoints
+from stochflow.run.start import open_run
+from stochflow.scores import verdict
+from stochflow.scores.sets import folders_of, read_sets
 from stochflow.tasks import galaxies
 
 
 def images(x, dtype="float32"):
-    return data.in_memory(x, [str(i) for i in range(len(x))], dtype)
+    return data.in_memory(x, dtype)
 
 
 @pytest.mark.parametrize(("channels", "target_channels"), [(1, 3), (3, 1), (2, 5)])
@@ -105,8 +110,8 @@ def test_the_verdict_asks_for_more_images_only_if_it_would_use_them(tmp_path, mo
 
 def test_no_line_of_losses_crosses_the_end_of_stage_one(tmp_path, monkeypatch):
     figures = []
-    monkeypatch.setattr(plots, "save", lambda figure, _: figures.append(figure))
-    plots.draw_losses(tmp_path / "loss.png", np.ones((8, 2)), {step: [1, 1] for step in (2, 4, 6, 8)}, 4)
+    monkeypatch.setattr(loss_plot, "save", lambda figure, _: figures.append(figure))
+    loss_plot.draw_losses(tmp_path / "loss.png", np.ones((8, 2)), {step: [1, 1] for step in (2, 4, 6, 8)}, 4)
     for line in figures[0].axes[0].lines[:2]:
         steps, losses = line.get_data()
         joined = np.isfinite(losses[:-1] + losses[1:])
@@ -116,7 +121,7 @@ def test_no_line_of_losses_crosses_the_end_of_stage_one(tmp_path, monkeypatch):
 def test_rescaling_inverts_where_the_run_does(tmp_path):
     run = fit("--data", FILE_CASES / "polarity", "--invert", "--steps", 1)
     sample.main([str(run), "--out", "out"])
-    sets = scored.read_sets(scored.folders_of(tmp_path / "out", {}))
+    sets = read_sets(folders_of(tmp_path / "out", {}))
     assert (sets["rescaled"].pixels() - sets["generated"].pixels()).abs().mean() < 0.03
 
 
@@ -128,20 +133,18 @@ def test_there_is_no_verdict_on_training_images(tmp_path, capsys):
     assert "No verdict: the validation images" in capsys.readouterr().out
 
 
-def test_a_few_steps_get_no_good_verdict_and_turned_copies_are_found(tmp_path, monkeypatch, capsys):
+def test_a_few_steps_get_no_good_verdict_and_turned_copies_are_found(tmp_path, capsys):
     root = make_folder(tmp_path / "data", train=40, test=2)
     for path in root.glob("train?/[23]?.png"):
         os.renames(path, root / path.parent.name.replace("train", "val") / path.name)
-    flags = ["--data", root, "--vae", "none", "--flips"]
-    fit(*flags)
+    flow = sample.load(fit("--data", root, "--vae", "none", "--flips", "--out", "run"))
     assert re.findall(r"\? +(yes)?", capsys.readouterr().out) == ["", "yes", "yes", "", ""]
 
-    def copying(run, *_):
-        split = {side: x.first(16) for side, x in run.validation.items()}
-        return split | {"generated": images(run.dataset["train"]["target"].spread(16).pixels().flip(-1), "uint8")}
-
-    monkeypatch.setattr(train, "translate_validation", copying)
-    fit(*flags)
+    with open_run({"out": "run"}) as run:
+        mirrored = run.dataset["train"]["target"].pixels().flip(-1)
+        copier = replace(flow.translator({}), function=lambda sources, *_: mirrored[: len(sources)])
+        latents = run.encode(flow.codec, shifts=False)
+        verdict.print_verdict(run, copier, vae.fit_scales(run), flow.model, train.held_out_losses, *latents)
     assert "yes: 100%, against 0% for unseen targets (searched all 20)" in capsys.readouterr().out
 
 
@@ -172,7 +175,8 @@ def test_a_picture_shows_large_images_pixel_for_pixel_and_a_change_in_the_last_b
     generated = 2 * source + 20
     generated[:, 3, 140:160, 120:140] = 255
     sets = {"source": images(source, "uint8"), "generated": images(generated, "uint8")}
-    sets["target"] = replace(sets["generated"], labels={"0": r"$\no$"})
+    first, second = sets["generated"]
+    sets["target"] = sets["generated"].of([replace(first, label=r"$\no$"), second])
     plots.draw_grid(tmp_path / "grid.png", sets, "title")
     picture, step = np.asarray(Image.open(tmp_path / "grid.png"))[..., :3], plots.CROP + plots.GAP
     assert picture.shape[1] == plots.MARGIN + 2 * step

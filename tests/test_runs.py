@@ -17,13 +17,16 @@ from conftest import ROOT, TINY, TRAINED_VAE, contents, fit, make_folder, save_p
 from filelock import FileLock
 
 import stochflow
-from stochflow import UserError, checkpoints, interpolants, provenance, runs, sample, storage, tasks, train
+from stochflow import UserError, interpolants, sample, tasks, train
+from stochflow.hashing import digest
+from stochflow.run import Run, checkpoints, provenance
+from stochflow.run.folder import LOCK, default_folder
 
 
 def state(run):
     checkpoint = checkpoints.load(run)
     learned = [checkpoint[key] for key in ("model", "ema", "optimiser", "losses", "step", "stage_one")]
-    return storage.digest(learned, runs.load_autoencoder(run, checkpoint))
+    return digest(learned, Run.load(run).autoencoder())
 
 
 def samples(run, out):
@@ -67,7 +70,7 @@ def test_other_options_or_data_never_overwrite_a_run(folder, tmp_path):
     shutil.copy(folder / "testA/0.png", folder / "trainA/0.png")
     with pytest.raises(UserError, match="other data"):
         fit("--data", folder, "--vae", "none", "--out", "run")
-    with FileLock(run / runs.LOCK), pytest.raises(UserError, match="another process"):
+    with FileLock(run / LOCK), pytest.raises(UserError, match="another process"):
         fit("--data", folder, "--vae", "none", "--out", "run")
     assert contents(run) == before
 
@@ -82,7 +85,7 @@ def test_a_folder_of_other_files_is_not_overwritten(folder, tmp_path):
 def test_default_folders_tell_variants_apart():
     defaults = {"data": "x/cells", "seed": 0, "vae": "train", "steps": 5}
     variants = [{}, {"seed": 1}, {"vae": "a/autoencoder.pt"}, {"vae": "b/autoencoder.pt"}]
-    names = [runs.default_folder(defaults | v, defaults, files).name for v in variants for files in ("old", "new")]
+    names = [default_folder(defaults | v, defaults, files).name for v in variants for files in ("old", "new")]
     assert len(set(names)) == 8
     assert names[2].startswith("cells-seed1-")
 
@@ -105,8 +108,8 @@ def test_a_full_disk_leaves_the_last_checkpoint(folder, monkeypatch):
 
 def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_checkpoint(folder, monkeypatch):
     run = fit("--data", folder, "--vae", "none")
-    before, losses = state(run), interpolants.losses
-    monkeypatch.setattr(interpolants, "losses", lambda *x: losses(*x) * torch.nan)
+    before = state(run)
+    monkeypatch.setitem(interpolants.WEIGHTINGS, "uniform", lambda t: t * torch.nan)
     with pytest.raises(UserError, match="not finite at step 7"):
         fit("--data", folder, "--vae", "none", "--steps", 9, "--save-every", 1)
     assert state(run) == before

@@ -10,8 +10,10 @@ from scipy import ndimage, stats
 from stochflow.experiments import faithfulness, known_answers
 
 import stochflow
-from stochflow import UserError, checkpoints, data, filters, interpolants, latents, sample, tasks, train, unet, views
+from stochflow import UserError, interpolants, latents, pixels, sample, tasks, train, unet
 from stochflow.config import Config
+from stochflow.run import checkpoints
+from stochflow.run.encoding import encode_split
 
 
 def blurred(x, sigma):
@@ -63,14 +65,14 @@ def test_there_is_no_filter_without_evidence_and_its_gain_is_bounded():
 def test_a_kernel_is_applied_as_scipy_does_and_can_be_undone(shape):
     x, taps = torch.randn(2, 1, *shape), torch.tensor([0.02, 0.13, 0.7, 0.13, 0.02])
     kernel = taps.outer(taps)[None]
-    y = filters.convolve(x, kernel)
+    y = pixels.convolve(x, kernel)
     torch.testing.assert_close(y, torch.from_numpy(ndimage.convolve(x.numpy(), kernel[None].numpy())))
-    torch.testing.assert_close(filters.deconvolve(y, kernel), x, atol=0.03, rtol=0)
+    torch.testing.assert_close(pixels.deconvolve(y, kernel), x, atol=0.03, rtol=0)
 
 
 def test_the_filter_neither_spreads_no_data_nor_darkens_its_edge():
     x = torch.full((1, 1, 9, 9), 50.0).masked_fill(torch.rand(9, 9) < 0.3, torch.nan)
-    torch.testing.assert_close(filters.convolve(x, torch.full((1, 3, 3), 1 / 9)), x, equal_nan=True)
+    torch.testing.assert_close(pixels.convolve(x, torch.full((1, 3, 3), 1 / 9)), x, equal_nan=True)
 
 
 def untrained(root, *flags):
@@ -130,8 +132,8 @@ def test_extreme_values_go_around_the_flow_only_if_both_domains_have_them(in_bot
     assert codec.keeps_tails == in_both
     if in_both:
         x = torch.from_numpy(field(np.random.default_rng(1))).float().permute(2, 0, 1)[None]
-        nudged = latents.encode(codec, x, "source") * 1.05
-        y = latents.decode_batch(codec, nudged, data.in_memory(x, ["x"], "float32"), "float32").pixels()
+        nudged = codec.encode(x, "source") * 1.05
+        y = codec.decode(nudged, x)
         assert y.max() == pytest.approx(float(x.max()), rel=0.01)
 
 
@@ -141,24 +143,24 @@ def test_both_sides_get_one_view_and_its_label_tells_which(flips, tmp_path):
     codec, config = untrained(root).codec, Config(batch=4, flips=flips)
     split = tasks.load(tasks.configure({"data": str(root)}))["train"]
     labels = set()
-    for *sides, _, _, told in islice(
-        train.training_batches(*latents.encode_split(codec, split, [], True, True), config), 60
-    ):
+    for batch in islice(train.training_batches(*encode_split(codec, split, [], turns=True, shifts=True), config), 60):
+        told = batch.inputs["view"]
         turn, down, right = (int(part.argmax() + 1) * int(part.any()) for part in told[0].split([7, 3, 3]))
         labels.add((turn, down, right))
-        for x, side in zip(sides, ("source", "target"), strict=True):
-            shown, images = latents.decode(codec, x, (8, 8), side), split[side].pixels()
-            turned = torch.cat([views.turned(images, own) for own in (range(8) if flips else [turn])])
-            expected = views.shifted(turned, (views.SHIFTS[down], views.SHIFTS[right]))
+        for x, side in [(batch.x0, "source"), (batch.x1, "target")]:
+            images = split[side].pixels()
+            shown = codec.decode(x, images[: len(x)], side, side)
+            turned = torch.cat([latents.turned(images, own) for own in (range(8) if flips else [turn])])
+            expected = latents.shifted(turned, (latents.SHIFTS[down], latents.SHIFTS[right]))
             assert (shown[:, None] - expected).abs().flatten(2).amax(dim=2).amin(dim=1).max() < 0.01
     assert [len(set(kind)) for kind in zip(*labels, strict=True)] == [1 if flips else 8, 4, 4]
 
 
 def test_no_view_is_the_view_of_images_as_they_are():
-    model, x, t = unet.UNet(2, [8], 1, views=views.LABEL_LENGTH), torch.randn(1, 2, 4, 4), torch.rand(1)
+    model, x, t = unet.UNet(2, [8], 1, views=latents.LABEL_LENGTH), torch.randn(1, 2, 4, 4), torch.rand(1)
     for weight in model.parameters():
         torch.nn.init.normal_(weight, std=0.3)
-    upright, turned = (model(x, t, view=views.view_label(views.View(turn, None))[None])[0] for turn in (0, 3))
+    upright, turned = (model(x, t, view=latents.view_label(latents.View(turn, None))[None])[0] for turn in (0, 3))
     assert upright.equal(model(x, t)[0]) and not turned.allclose(upright, atol=0.01)
 
 
@@ -194,7 +196,7 @@ def test_sparse_fields_train_on_smaller_patches_of_the_same_regions(tmp_path):
     assert [x["train"]["source"].shape[-1] for x in (ours, plain)] == [32, 64]
     assert ours["val"]["source"].names == plain["val"]["source"].names
     reach = [
-        x["train"]["source"].patches.corners[:, 2].max(axis=0) + x["train"]["source"].shape[-1] for x in (ours, plain)
+        x["train"]["source"].cells.corners[:, 2].max(axis=0) + x["train"]["source"].shape[-1] for x in (ours, plain)
     ]
     assert reach[0].tolist() == reach[1].tolist()
     make_floats(tmp_path / "dense", lambda rng: scene(rng, 200, 1), lambda rng, _: scene(rng, 200, 1), train=2, test=0)

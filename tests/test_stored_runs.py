@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from conftest import ROOT
 
-from stochflow import checkpoints, read_image, sample, train
+from stochflow import read_image, sample, train
+from stochflow.run import checkpoints
 
 STORED = ROOT / "tests" / "stored-runs"
 FLAGS = {  # that each format's run was made with
@@ -31,17 +32,8 @@ def test_it_samples_as_it_did(stored):
 
 def test_it_trains_on(stored):
     before = checkpoints.load(stored / "run")["losses"]
-    train.main(
-        [
-            "--data",
-            str(stored / "data"),
-            "--out",
-            str(stored / "run"),
-            *FLAGS[int(stored.name)].split(),
-            "--steps",
-            "62",
-        ]
-    )
+    flags = FLAGS[int(stored.name)].split()
+    train.main(["--data", str(stored / "data"), "--out", str(stored / "run"), *flags, "--steps", "62"])
     after = checkpoints.load(stored / "run")["losses"]
     assert len(after) == 62 and after[:60].equal(before)
     assert checkpoints.load(stored / "run")["options"]["plain"] == (int(stored.name) < 3)

@@ -1,6 +1,8 @@
 """Images of any size come back at that size, without seams, and lying exactly over their inputs."""
 
 import math
+from functools import partial
+from types import SimpleNamespace
 
 import miniatures
 import numpy as np
@@ -9,21 +11,25 @@ import rasterio
 import torch
 from conftest import FILE_CASES, TRAINED_VAE, fit, make_folder, save_png
 from scipy.ndimage import gaussian_filter
-from stochflow.normalisation import Scale
+from stochflow.interpolants import Scale
 from stochflow.sample import Flow, Sampler
 
 import stochflow
-from stochflow import UserError, data, formats, latents, read_image, sample, tiling
+from stochflow import UserError, data, formats, read_image, sample, vae
+from stochflow.translate import Translator, tiling
 
 
 def tiled(velocity, x, noise=0.0, sampler=Sampler("euler", 1), trained=16, file_side=None):  # noqa: B008
     """A one-band image (H, W), through a made-up flow that is not local."""
     scale = Scale(*torch.tensor([0, 1, -99, 99.0]).double().view(4, 1, 1, 1))
-    codec = latents.Codec({"source": scale, "target": scale}, 1, torch.tensor(0.0), torch.tensor(1.0))
+    codec = vae.Codec({"source": scale, "target": scale}, 1)
     domain = data.Domain((1, trained, trained), "float32", data.Recipe(file_side=file_side), None, {})
-    flow = Flow(lambda x, *_: (velocity(x), 0 * x), codec, lambda t: (1, 0), noise, domains={"target": domain})
-    images, layout = data.in_memory(x[None, None], ["x"], "float32"), tiling.choose(domain, 0, 1, scene=True)
-    return torch.from_numpy(dict(sample.translate_tiled(flow, sampler, images, layout))["x"][..., 0])
+    flow = Flow(lambda x, *_: (velocity(x), 0 * x), codec, lambda t: (1, 0), noise)
+    run = SimpleNamespace(domains={"source": domain, "target": domain}, classes=[])
+    translator = Translator(partial(sample.translate_pixels, flow, sampler), codec, run, {"seed": sampler.seed})
+    images = data.ImageSet([data.Item("x", size=tuple(x.shape)).holding(x[None])], (1, *x.shape), "float32")
+    ((_, result),) = translator.tiled(images, tiling.choose(domain, 0, 1, scene=True))
+    return torch.from_numpy(result[..., 0])
 
 
 def test_tiles_cover_an_image_of_any_shape_exactly_once():
@@ -68,15 +74,15 @@ def test_a_tiled_translation_is_the_one_in_one_piece(solver, tmp_path, monkeypat
         np.save(f"data/train{side}/0.npy", gaussian_filter(rng.normal(size=(301, 403)), blur).astype("f4"))
     flow, x = stochflow.load(fit("--data", "data", "--patch", 32, "--steps", 40)), np.load("data/trainA/0.npy")
     whole = flow(x, solver=solver, steps=4)
-    monkeypatch.setattr(tiling, "LARGEST_SIDE", 0)
-    layout = tiling.choose(flow.domains["source"], flow.period, 4, False)
+    monkeypatch.setattr(tiling, "LARGEST_TILE", 0)
+    layout = tiling.choose(flow.run.domains["source"], flow.translator({}).period, 4, False)
     assert [len(tiling.spans(length, layout)) for length in x.shape] == [3, 5]
     change, error = whole - x * whole.std() / x.std(), flow(x, solver=solver, steps=4) - whole
     assert max(error.std(axis=axis).max() for axis in (0, 1)) < 0.02 * change.std()
 
 
 def test_a_run_that_resized_does_so_again_unless_it_is_given_a_scene(tmp_path):
-    run = fit("--data", make_folder(tmp_path / "data", side=16), "--coupling", "paired", "--size", 8, *TRAINED_VAE)
+    run = fit("--data", make_folder(tmp_path / "data", size=16), "--coupling", "paired", "--size", 8, *TRAINED_VAE)
     image = np.random.default_rng(0).integers(1, 100, (3, 51, 68), dtype=np.uint8)
     image[:, :21, :33] = image[:, 40, 60] = 0
     miniatures.write_geotiff(tmp_path / "in.tif", image, 590_000.5, 5_750_000, 0.5, nodata="0")

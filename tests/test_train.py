@@ -4,23 +4,13 @@ from itertools import islice
 import pytest
 import torch
 from conftest import TRAINED_VAE, fit, numbered, save_png
-from stochflow.normalisation import Scale
+from stochflow.interpolants import Scale
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from stochflow import (
-    UserError,
-    checkpoints,
-    data,
-    devices,
-    interpolants,
-    latents,
-    read_image,
-    sample,
-    start,
-    tasks,
-    train,
-    vae,
-)
+from stochflow import UserError, devices, interpolants, read_image, sample, tasks, train, vae
 from stochflow.config import Config
+from stochflow.run import Run, checkpoints
+from stochflow.run.options import stored_config
 
 
 @pytest.mark.parametrize("stage_one", [False, True])
@@ -38,11 +28,11 @@ def test_each_injection_changes_the_batch_as_algorithm_1_says(stage_one, source_
     assert eta_loss == pytest.approx(1 if a else 0, rel=0.01)
 
 
-def test_stage_one_lasts_for_its_share_of_the_steps(folder, monkeypatch):
-    stages, step = [], train.training_step
-    monkeypatch.setattr(train, "training_step", lambda *x: stages.append(x[-1]) or step(*x))
-    fit("--data", folder, "--vae", "none", "--steps", 10, "--two-stage", 0.3)
-    assert stages == [True] * 3 + [False] * 7
+def test_stage_one_lasts_for_its_share_of_the_steps(folder):
+    """Stage 1 replaces the source, and so only stage 2 has its loud noise in the velocity."""
+    run = fit("--data", folder, "--vae", "none", "--steps", 10, "--two-stage", 0.3, "--source-noise", 100)
+    v_losses = checkpoints.load(run)["losses"][:, 0]
+    assert (v_losses < 100).tolist() == [True] * 3 + [False] * 7
 
 
 @pytest.mark.parametrize("coupling", ["independent", "ot"])
@@ -81,24 +71,23 @@ def test_the_flow_learns_more_than_the_normalisation_gives(tmp_path):
         assert image[:4].mean() < 40 < 180 < image[4:].mean()
 
 
-def all_latents(codec, split):
-    return torch.cat([latents.encode_all(codec, images, side)[0] for side, images in split.items()])
+def all_latents(codec, images):
+    return torch.cat([codec.encode(pixels, domain) for domain, pixels in images.items()])
 
 
 def test_latents_are_standardised(run):
-    checkpoint = checkpoints.load(run)
-    dataset = tasks.load(start.stored_config(run, checkpoint["options"]))
-    x = all_latents(sample.load(run).codec, dataset["train"])
+    split = tasks.load(stored_config(Run.load(run)))["train"]
+    x = all_latents(sample.load(run).codec, {domain: images.pixels() for domain, images in split.items()})
     assert x.mean(dim=(0, 2, 3)).abs().max() < 1e-4
     assert x.std() == pytest.approx(1, abs=0.02)
 
 
 def test_latents_are_whitened_halfway_and_coupled_by_their_distance_in_pixels():
     x = torch.randn(2, 64, 3, 16, 16).cumsum(3).cumsum(4)
-    split = {side: data.simulated(pixels, side) for side, pixels in zip(("source", "target"), x, strict=True)}
+    split = {"source": x[0], "target": x[1]}
     linear, scale = vae.LinearAutoencoder(3, 48), Scale(*torch.tensor([0, 10, -1e9, 1e9]).double().view(4, 1, 1, 1))
     linear.fit(x[0])
-    codec = latents.whitened(latents.Codec(dict.fromkeys(split, scale), 3, vae=devices.place(linear)), split, 0.5)
+    codec = vae.Codec(dict.fromkeys(split, scale), 3, vae=devices.place(linear)).whitened(split.items(), 0.5)
     raw = linear.encode(devices.send(x.flatten(0, 1)) / 10).std(dim=(0, 2, 3)).cpu()
     spread = all_latents(codec, split).std(dim=(0, 2, 3)).cpu()
     torch.testing.assert_close(spread, (raw / raw.mean()).sqrt(), rtol=1e-3, atol=0)
@@ -136,23 +125,39 @@ def test_the_compact_autoencoder_has_four_channels_and_serves_another_run(folder
 
 
 def test_autoencoder_and_latents_are_shared_until_the_data_changes(folder, tmp_path, monkeypatch):
-    trained, original = [], vae.training_loop
-    monkeypatch.setattr(vae, "training_loop", lambda *x: trained.append(1) or original(*x))
+    def work(*flags):
+        """A run of one step of the flow, and whether it updated any other network."""
+        updates = []
+        with register_optimizer_step_post_hook(lambda *_: updates.append(1)):
+            run = fit("--data", folder, *TRAINED_VAE, "--steps", 1, *flags)
+        return run, len(updates) > 1
 
-    def counts():
-        return len(trained), len(list((tmp_path / "cache/latents").glob("*.f32"))) / 4  # two sides of two splits
+    def cached():
+        return {
+            path: path.stat().st_mtime_ns
+            for path in tmp_path.glob("cache/**/*")
+            if path.suffix != ".lock" and path.is_file()
+        }
 
-    first = fit("--data", folder, *TRAINED_VAE, "--steps", 1)
-    fit("--data", folder, *TRAINED_VAE, "--steps", 1, "--seed", 1, "--gamma-scale", 0.2)
-    fit("--data", folder, *TRAINED_VAE, "--steps", 1, "--vae", first / "autoencoder.pt")
-    assert counts() == (1, 1)
+    def losses(run):
+        checkpoint = checkpoints.load(run)
+        return checkpoint["losses"].tolist(), checkpoint["held_out_losses"]
+
+    first, trained = work()
+    before, reused = cached(), ["--vae", first / "autoencoder.pt"]
+    assert trained and any(path.parent.name == "latents" for path in before)
+    assert not work("--seed", 1, "--gamma-scale", 0.2)[1] and not work(*reused)[1]
+    assert cached() == before
+
     for path in (folder / "trainB").iterdir():
         save_png(path, 255 - read_image(path))
-    assert fit("--data", folder, *TRAINED_VAE, "--steps", 1) != first
-    assert counts() == (2, 2)
-    fit("--data", folder, *TRAINED_VAE, "--steps", 1, "--size", 4)
-    fit("--data", folder, *TRAINED_VAE, "--steps", 1, "--vae", first / "autoencoder.pt")
-    assert counts() == (3, 4)
+    for flags, trains in [([], True), (["--size", 4], True), (reused, False)]:
+        run, trained = work(*flags)
+        assert run != first and trained == trains
+        with monkeypatch.context() as patch:  # stale latents would give other losses than an empty cache does
+            patch.setenv("STOCHFLOW_CACHE", str(run / "empty cache"))
+            fresh, _ = work(*flags, "--vae", run / "autoencoder.pt", "--out", run / "fresh")
+        assert losses(run) == losses(fresh)
 
 
 def test_flags_beat_the_preset_which_beats_the_defaults():

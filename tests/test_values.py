@@ -10,7 +10,8 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 import stochflow
-from stochflow import UserError, metrics, polarity, read_image, sample, tasks, transforms
+from stochflow import UserError, metrics, read_image, sample, tasks
+from stochflow.data import checks, transforms
 
 
 def reflectance_and_kelvin(rng, *_):
@@ -128,8 +129,8 @@ def test_bright_field_against_fluorescence_is_opposite_too(tmp_path):
 @pytest.mark.parametrize("name", ["sdss", "cells", "yosemite", "floods"])
 def test_no_real_set_is_taken_for_a_negative_or_for_copies(name):
     dataset = tasks.load(tasks.configure({"data": str(Path(os.environ["STOCHFLOW_TEST_DATA"], name))}))
-    polarity.refuse_opposite(dataset["train"])
-    assert [len(images.duplicates) for images in dataset["test"].values()] == [0, 0]
+    checks.refuse_opposite(dataset["train"])
+    assert [sum(item.duplicate for item in images) for images in dataset["test"].values()] == [0, 0]
 
 
 def test_a_weak_fid_says_so(folder, tmp_path, quick_features, capsys):
