@@ -181,8 +181,8 @@ class Scale:
 
     Sources are normalised by their own scale, and outputs are denormalised by the targets'. That is a translation
     already: with no flow at all, the sources get the targets' brightness and contrast. It is often most of the visible
-    change, so every score is shown beside that of "rescaling alone". Where the two domains' brightness or contrast
-    does not measurably differ, `match_scales` below says so, and outputs keep that of their input.
+    change, so every score is shown beside that of "rescaling alone". `match_scales` below finds where the two
+    domains do not measurably differ, and outputs then keep their input's contrast, and perhaps its brightness too.
     """
 
     mean: Tensor
@@ -214,7 +214,7 @@ class Scale:
         return (pixels - scale.mean).div_(scale.std).nan_to_num_()
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        """Standardise, and pass the far tails through a logarithm. Unlike a clip, that can be undone."""
+        """Standardise, and compress the tails beyond LINEAR_RANGE by a logarithm, which can be undone."""
         x = self.standardise(pixels)
         clipped = x.clamp(-LINEAR_RANGE, LINEAR_RANGE)
         if x.is_cpu and clipped.equal(x):  # a shortcut for the usual case. On a GPU, the question would cost a wait.
@@ -263,9 +263,10 @@ def differ(a: Tensor, b: Tensor) -> bool:
 def match_scales(x0: Tensor, x1: Tensor, source: Scale, target: Scale) -> tuple[Scale, bool, bool]:
     """Test whether the images x0 and x1 really differ in contrast, in brightness and in their extreme values.
 
-    Returns the sources' scale, which gets the targets' deviation if their contrasts agree; then whether their
-    brightness agrees, and whether their tails do. A test on few images can miss even a large difference. So to agree,
-    deviations must also be within a factor of ALIKE_CONTRAST, and tails within a factor of ALIKE_TAILS.
+    Returns the sources' scale, whether the brightness agrees, and whether the tails do. If the contrasts agree, that
+    scale has the targets' deviation: images are divided and later multiplied by one number, and keep their contrast.
+    A test on few images can miss even a large difference. So to agree, deviations must also be within a factor of
+    ALIKE_CONTRAST, and tails within a factor of ALIKE_TAILS.
     """
 
     def image_means(statistic: Callable[[Tensor], Tensor], source_scale: Scale) -> list[Tensor]:
@@ -300,7 +301,7 @@ def separation(x0: Tensor, x1: Tensor) -> float:
 
 
 def log_spectra(x: Tensor, radius: int) -> Tensor:
-    """(N, C, radius + 1, radius + 1): each image's log amplitude in a grid of frequency bands, less that in the lowest.
+    """(N, C, radius + 1, radius + 1): each image's mean log amplitude in each frequency band, minus the lowest's.
 
     A filter adds its log gain to that of every image alike, and in logarithms a few bright images cannot outvote the
     rest. A channel that is blank, or has no-data, gives NaN.

@@ -153,7 +153,7 @@ class Sampler:
     seed: int = option(0, "of the noise (default: 0)", type=number(int, 0))
     guidance: float = option(1.0, "towards the class (default: 1, which is off)", type=AMOUNT, metavar="W")
     kappa: float = option(0.0, "of the sigmoid time grid (default: 0, which is linear)", type=AMOUNT)
-    leap: float = 0.0  # paired runs set this, for the time grid (0, leap, 1)
+    leap: float = 0.0  # if a paired run sets this, there are two steps: from 0 to `leap`, and on to 1
     reverse: bool = option(False, "from the targets to the sources")
     noise: float | None = option(None, "on the sources (default: as in training)", type=AMOUNT, metavar="EPSILON")
 
@@ -297,7 +297,7 @@ def flow_of(run: "Run", model: nn.Module, codec: vae.Codec, in_stage_one: bool =
 
 
 def load(folder: str | Path) -> TrainedFlow:
-    """The trained flow in a run folder. It needs checkpoint.pt and any autoencoder.pt, and none of the images."""
+    """The flow in a run folder, with its averaged weights. It needs the .pt files, and none of the images."""
     from stochflow.run import Run
 
     run = Run.for_sampling(Path(folder))

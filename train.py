@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 EMA_DECAY = 0.999
 PLENTY = 1800  # images in a domain, from which overfitting needs little care
 MOST_DECAY = 8.0  # of the weights, with the fewest images
-OT_POOL = 256  # sources, and as many targets, that are coupled in one go: among more, OT finds closer partners
+OT_POOL = 256  # pairs that are coupled in one go, or twice as many with views: among more, OT finds closer partners
 POOL_VALUES = 2**25  # or fewer, if they are large
 
 Noisy = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]  # x_t, t, label, velocity, z
@@ -221,7 +221,7 @@ def coupled_batches(sources: Latents, targets: Latents, config: Config, pools: I
         if config.coupling == "ot":  # without the whitening, distances are like those between the pixels
             unwhitened = (x0 * sources.std).nan_to_num_(), (x1 * targets.std).nan_to_num_()
             x0 = x0[devices.send(interpolants.ot_coupling(*unwhitened, label))]
-        x0, x1, valid = blank_gaps(x0, x1)
+        x0, x1, valid = blank_gaps(x0, x1)  # no-data in either is 0 in both, and stays out of the losses
         label, inputs = devices.send(label), {}
         if has_views(targets, config):
             told = view_label(view, with_turn=not config.flips)  # --flips says that turns make no difference
@@ -301,7 +301,7 @@ def train(flags: Mapping[str, Any], arrays: "Arrays | None" = None) -> Path:
     with processes.joined(), open_run(flags, arrays=arrays) as run:
         run.require_known(CHOICES)
         codec = vae.prepare_codec(run)
-        # This runs `codec.encode` on the images: once, into a cache, or for patches and shifts anew in every pool.
+        # This runs `codec.encode`. Latents are cached, but random patches and shifts are encoded as they are drawn.
         training, validation = run.encode(codec, shifts=isinstance(codec.vae, vae.LinearAutoencoder))
         ema = train_network(run, codec, training, validation, len(run.classes))
         if processes.is_first():

@@ -143,7 +143,7 @@ class UNet(nn.Module):
             h = F.interpolate(narrow(h), size=skip.shape[-2:])  # back to exactly the size that we left
             h = run_blocks(level, torch.cat([h, skip], dim=1), time)
         h = F.silu(self.norm(h))
-        # Beyond the paper: between Gaussians both fields are affine in x, so each gets a gain on x.
+        # Beyond the paper: each output gets a learned multiple of x. Between Gaussians, that is all that either needs.
         v_gain, eta_gain = self.gains(time)[:, :, None, None].chunk(2, dim=1)
         if self.local_gain is not None:  # lets the flow sharpen an edge here and flatten the ground there
             v_gain = v_gain + 2 * self.local_gain(h).tanh()  # bounded, or a bright star could grow without limit

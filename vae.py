@@ -3,7 +3,8 @@
     pixels -> filter, for sources -> their domain's normalisation -> autoencoder -> whitening -> latents
 
 The autoencoder turns each 4 x 4 block of pixels into one position of a latent, so the flow works on a grid sixteen
-times smaller. It has a linear part and a deep part. Besides none (pixels) and FlowEO's taesd3, --vae may be:
+times smaller. By default it is an invertible linear map, with no neural network. Besides none (pixels) and FlowEO's
+taesd3, --vae chooses between a linear part, a deep part, and both:
 
     linear           the linear part alone: 48 numbers of an RGB block become 48. Lossless and untrained: the default.
     kl-f4            the deep part alone: latent diffusion's KL autoencoder (Rombach et al. 2022), as in the paper.
@@ -254,7 +255,7 @@ class Codec:
     channels: int  # a flow keeps its dimension, so a domain with fewer channels repeats its own
     vae: Any = None  # an autoencoder, or None if the flow runs on pixels
     mean: Tensor = ZERO  # the whitening subtracts this from each channel of the latents,
-    std: Tensor = ONE  # and divides by this, which `whitened` makes of its deviation
+    std: Tensor = ONE  # and divides by this, by default in proportion to the root of its deviation
     kernel: Tensor | None = None  # (C, K, K): the filter that makes the sources as sharp as the targets
     keeps_brightness: bool = False  # if true, decoding adds back the mean of the input domain, not of the output domain
     keeps_tails: bool = False  # if true, an input's extreme values bypass the network, and are added to its output
@@ -294,9 +295,9 @@ class Codec:
         to its faintest detail, and unit variance in each would give both the same weight. So each is divided only by
         its deviation ** power, and then all by one number.
         """
-        positions = []
+        unwhitened, positions = replace(self, mean=ZERO, std=ONE), []
         for domain, pixels in batches:
-            x = mark_gaps(self.encode(pixels, domain), pixels, self.factor).cpu()
+            x = mark_gaps(unwhitened.encode(pixels, domain), pixels, self.factor).cpu()
             positions.append(x.movedim(1, 3)[~x[:, 0].isnan()])  # (positions with data, C)
         std, mean = torch.std_mean(torch.cat(positions), dim=0)
         std = std.clamp(min=1e-3)  # a channel that holds nothing but rounding errors must not be blown up
@@ -369,7 +370,7 @@ def fit_to_run(run: "TrainingRun") -> Codec:
     if job := run.autoencoder_job(codec.normalise):
         codec = replace(codec, vae=build(run.keep_autoencoder(load_or_train(job))))
     if run.config.safeguards:
-        codec = codec.calibrated(*run.examples(), refit=not run.signed)
+        codec = codec.calibrated(*run.examples(), refit=not run.fixed_range)
     if run.initial:  # --init starts from weights that work in another run's latent space
         return replace(codec, mean=run.initial.codec["mean"], std=run.initial.codec["std"])
     if not job:
@@ -383,7 +384,7 @@ def fit_scales(run: "TrainingRun") -> dict[str, interpolants.Scale]:
     scales = {}
     for domain, images in run.dataset["train"].items():
         scale = interpolants.Scale.fit(images.summary)
-        if run.signed:  # pixels are mapped to [-1, 1]
+        if run.fixed_range:  # pixels are mapped to [-1, 1]
             black, white = images.full_range.double()
             scale = replace(scale, mean=(white + black) / 2, std=(white - black) / 2)
         if run.config.invert and domain == "source":

@@ -80,7 +80,7 @@ def main(
     """Train the named baseline with `fit`, or find it trained, and then translate a split."""
     outputs.check(args.out, None)
     flags = command.typed(args) | (fixed or {})
-    with open_run(flags, name, settings(flags, paper, laptop), signed=True) as run:
+    with open_run(flags, name, settings(flags, paper, laptop), fixed_range=True) as run:
         config = run.config  # with a resumed run's own options
         assert config.width
         if (size := run.dataset["train"]["target"].shape[-1]) < (least := networks.smallest_size(config.width)):

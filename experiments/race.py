@@ -59,7 +59,7 @@ def fit_torchcfm(sides: Sequence[Latents], width: int, lr: float, seconds: float
 def run_torchcfm(flags: dict[str, Any], setting: tuple[int, float], seconds: float, out: Path, split: str) -> int:
     """Train TorchCFM, write its outputs to `out`, and return its number of steps."""
     flags = flags | {"vae": "none", "vae_steps": 0, "plain": True, "out": str(out / "run")}
-    with open_run(flags, "torchcfm", signed=True) as run:
+    with open_run(flags, "torchcfm", fixed_range=True) as run:
         codec = vae.prepare_codec(run)
         sides = encode_split(codec, run.dataset["train"], classes=())
         torch.manual_seed(run.config.seed)

@@ -5,8 +5,11 @@
     flow.save("runs/mine")
     scores = stochflow.score(translated, targets, sources=images)
 
-The method is in seven scripts, which import as stochflow.train, stochflow.sample and so on. The other modules of this
-package support them, and never import them. docs/forking.md has a map.
+The method is in seven scripts, which import as stochflow.train, stochflow.sample and so on. The rest supports them:
+
+    formats/   one file, to an array and back          tasks/       the built-in datasets, and the splits
+    data/      sets of images, and the checks on them  run/         a run's folder and its checkpoint
+    survey     reads every image once, before work     translate/   new inputs, tiles and the output folder
 """
 
 from pathlib import Path

@@ -29,20 +29,20 @@ def open_run(
     flags: Flags,
     method: str = "flow",
     settings: Mapping[str, Any] = {},
-    signed: bool = False,
+    fixed_range: bool = False,
     arrays: Arrays | None = None,
 ) -> Iterator[TrainingRun]:
     """The run that these flags describe, locked against other commands. Only the first process opens its folder.
 
     A baseline names its `method`, and has `settings` in place of the flow's defaults. Images are standardised, unless
-    the method or its autoencoder wants them `signed`: black at -1 and white at 1.
+    the method or its autoencoder wants a `fixed_range`: black at -1 and white at 1.
     """
     run = find_run(flags, method, settings, arrays)
     processes.check_batch(run.config.batch, run.config.accumulate)
     if run.inputs != processes.on_first(str, run.inputs):
         raise UserError("this machine's training images differ from the first machine's.")
     note_idle_flags(run, flags)
-    run.signed = signed or bool(run.vae_choice and run.vae_choice.published)
+    run.fixed_range = fixed_range or bool(run.vae_choice and run.vae_choice.published)
     run.temporary = bool(arrays and arrays.temporary)
     with ExitStack() as held:
         run.checkpoint = processes.on_first(held.enter_context, open_folder(run))

@@ -29,7 +29,7 @@ class TrainingRun(Run):
     config: Config
     dataset: Dataset
     vae_choice: autoencoders.Choice | None  # what --vae names
-    signed: bool = False  # whether the networks want black at -1 and white at 1, in place of standardised images
+    fixed_range: bool = False  # whether the networks want black at -1 and white at 1, in place of standardised images
     initial: Run | None = None  # the run that --init names, until this one has weights of its own
     temporary: bool = False  # whether its folder goes when training ends
 

@@ -55,7 +55,9 @@ def print_verdict(
     """Translate some validation images, and judge them. `scales` are the two sides' own, for rescaling alone."""
     split = translator.preview(run.validation, image_count(run))
     target = split["target"]
-    moments = [] if run.signed else [(scale.mean, scale.std * (scale.low < scale.high)) for scale in scales.values()]
+    moments = (
+        [] if run.fixed_range else [(scale.mean, scale.std * (scale.low < scale.high)) for scale in scales.values()]
+    )
     sets = split | {"rescaled": rescaled(split["source"], target, moments)}
     pixels = {kind: rounded(images.pixels(), images.dtype) for kind, images in sets.items()}
     signed = {kind: to_signed(pixels[kind], target.black_white) for kind in sets if kind != "source"}
