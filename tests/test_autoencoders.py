@@ -24,7 +24,9 @@ def as_it_is(name):
 
 
 def test_a_checkpoint_in_the_published_layout_computes_what_diffusers_does(tmp_path):
-    vae = as_it_is(published_files.write_checkpoint(tmp_path / "model.ckpt", Autoencoder()))
+    with torch.device("meta"):  # only its shapes are needed
+        layout = Autoencoder()
+    vae = as_it_is(published_files.write_checkpoint(tmp_path / "model.ckpt", layout))
     assert (sum(p.numel() for p in vae.parameters()), len(vae.state_dict())) == (55_312_063, 204)
     mean, logvar = vae.posterior(seeded.array("image", 1, 3, 12, 12))
     ours = {"mean": mean, "logvar": logvar, "image": vae.decode(seeded.array("latent", 1, 3, 2, 2))}

@@ -85,8 +85,13 @@ def test_the_installed_command_does_what_the_scripts_do(way, folder, tmp_path):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     shutil.copytree("run", "runs/mine")
     shutil.copy(folder / "testA/0.png", "field.png")
-    shown = call("env/bin/python", "-c", example + "print(translated.shape, translated.dtype)", check=True)
-    assert shown.stdout == "(8, 8, 3) uint8\n"
+    arrays = "import torch\ntorch.manual_seed(0)\nsources, targets = torch.randint(256, (2, 12, 8, 8, 3)).byte()\n"
+    loading = re.sub(r"stochflow.fit.*# or ", "", example).replace("from-arrays", "loaded")
+    fitting = arrays + example.replace("two_stage=", "steps=6, width=8, two_stage=")
+    for code in (fitting, loading):
+        shown = call("env/bin/python", "-c", code + "print(translated.shape, translated.dtype)", check=True)
+        assert shown.stdout.splitlines()[-1] == "(8, 8, 3) uint8"
+    assert shown.stdout == "(8, 8, 3) uint8\n"  # a loaded flow prints nothing of its own
     assert "usage:" in call("env/bin/stochflow", "experiments.compare", "--help", check=True).stdout
     scored = call("env/bin/stochflow", "metrics", "installed", "--inception", "torchvision", "--json", check=True)
     assert json.loads(scored.stdout)["n_generated"] == 4
@@ -116,7 +121,7 @@ def test_the_forking_guide_works_as_written(tmp_path):
     for i in range(20):
         for time, level in [("day", 200), ("night", 30)]:
             save_png(tmp_path / f"fork/DIR/{i}_{time}.png", (level + torch.randint(20, (32, 32))).byte().numpy())
-    training, sampling = (line.split()[1:] for line in re.findall(r"^python .*", guide, re.M))
+    training, sampling = (line.split()[1:] for line in re.findall(r"^python .*", guide, re.M)[:2])
     call(sys.executable, *training, *TINY, cwd="fork", check=True)
     call(sys.executable, *sampling, cwd="fork", check=True)
     assert json.loads((tmp_path / "fork/runs/daynight/test/sampling.json").read_text())["nfe"] == 20
@@ -134,3 +139,34 @@ def test_the_forking_guide_works_as_written(tmp_path):
     exec(vectors, found := {})
     torch.testing.assert_close(found["moved"].mean(0), found["targets"].mean(0), atol=0.25, rtol=0)
     torch.testing.assert_close(found["moved"].std(0), found["targets"].std(0), atol=0.1, rtol=0)
+
+
+@pytest.mark.slow
+def test_the_forking_guides_diffs_add_options_a_loss_term_and_an_input(tmp_path):
+    course.main(["fork", "--only", "4"])
+    guide = (ROOT / "docs/forking.md").read_text()
+    diffs = "".join(re.findall(r"```diff\n(.*?)```", guide, re.S))
+    for hunk in re.split(r"^--- ", diffs, flags=re.M)[1:]:
+        name, *lines = hunk.splitlines()
+        before, after = ("".join(f"{line[1:]}\n" for line in lines if line[0] != mark) for mark in "+-")
+        path = tmp_path / "fork" / name
+        assert path.read_text().count(before) == 1, hunk
+        path.write_text(path.read_text().replace(before, after))
+
+    def in_fork(*command):
+        result = call(sys.executable, *command, cwd="fork")
+        assert result.returncode == 0, result.stderr[-3000:]
+
+    training, sampling = (line.split()[1:] for line in re.findall(r"^python .*", guide, re.M)[2:])
+    in_fork(*training, *TINY)
+    in_fork(*training, *TINY, "--direction", 0, "--out", "without")
+    in_fork(*sampling)
+    in_fork(*sampling, "--until", 1, "--out", "whole")
+    run = tmp_path / "fork/runs/fork"
+    assert json.loads((run / "options.json").read_text())["direction"] == 0.5
+    assert json.loads((run / "test/sampling.json").read_text())["until"] == 0.5
+    assert contents(run / "test/generated") != contents(tmp_path / "fork/whole/generated")
+    ours, without = (torch.load(own / "checkpoint.pt", weights_only=True) for own in (run, tmp_path / "fork/without"))
+    assert "source.weight" in ours["ema"] and not ours["losses"].allclose(without["losses"], rtol=0.01)
+    with pytest.raises(UserError, match="the option direction, which this code lacks"):
+        sample.load(run)

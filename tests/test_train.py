@@ -133,11 +133,8 @@ def test_autoencoder_and_latents_are_shared_until_the_data_changes(folder, tmp_p
         return run, len(updates) > 1
 
     def cached():
-        return {
-            path: path.stat().st_mtime_ns
-            for path in tmp_path.glob("cache/**/*")
-            if path.suffix != ".lock" and path.is_file()
-        }
+        files = (path for path in tmp_path.glob("cache/*/*") if path.suffix != ".lock")
+        return {path: path.stat().st_mtime_ns for path in files}
 
     def losses(run):
         checkpoint = checkpoints.load(run)
