@@ -275,7 +275,7 @@ class TrainedFlow(Flow):
 
     def save(self, folder: str | Path) -> None:
         """Write a run folder that `stochflow.load` and sample.py open. It holds the run's held-out images too."""
-        self.run.copy_to(Path(folder))
+        self.run.copy_to(Path(folder).expanduser())
 
     def translator(self, sampler: Sampler | Mapping[str, Any]) -> "Translator":
         """This flow's translator under a sampler, or under some options and otherwise the run's own."""
@@ -300,7 +300,7 @@ def load(folder: str | Path) -> TrainedFlow:
     """The flow in a run folder, with its averaged weights. It needs the .pt files, and none of the images."""
     from stochflow.run import Run
 
-    run = Run.for_sampling(Path(folder))
+    run = Run.for_sampling(Path(folder).expanduser())
     run.require_known({"gamma": interpolants.GAMMAS, "network": unet.NETWORKS})
     model = run.trained_network(unet.NETWORKS[run.options["network"]])
     return flow_of(run, devices.place(model).eval(), vae.load_codec(run))

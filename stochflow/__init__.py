@@ -50,9 +50,10 @@ def read_image(path: str | Path, pages: str | None = None) -> "np.ndarray":
 
 def load(run: str | Path) -> "sample.TrainedFlow":
     """The trained flow in a run folder. Call it on images to translate them; `help(flow)` lists the options."""
-    from stochflow import sample
+    from stochflow import cli, sample
 
-    return sample.load(run)
+    with cli.python_call():
+        return sample.load(run)
 
 
 def fit(sources: Any, targets: Any, **options: Any) -> "sample.TrainedFlow":

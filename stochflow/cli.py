@@ -26,7 +26,9 @@ COMMANDS = [
 ]  # fmt: skip
 IN_PYTHON = ContextVar("in_python", default=False)  # true within a call such as stochflow.fit
 SWITCHES = {"any-units", "fast", "invert", "paired", "reverse", "scene"}  # messages name these flags without a value
-FLAG = re.compile(r"(?<!\S)--([a-z-]+)(?: (-?\d(?:[\de.+-]*\d)?|\w+:0|(?:none|image|heun|train|linear)\b))?")
+FLAG = re.compile(
+    r"(?<!\S)--([a-z-]+)(?: (-?\d(?:[\de.+-]*\d)?|\w+:0|(?:none|image|heun|train|linear|torchvision)\b))?"
+)
 
 Flags = dict[str, dict[str, Any]]  # an option's name -> the keywords of its add_argument
 

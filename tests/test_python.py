@@ -143,6 +143,8 @@ def test_a_saved_flow_loads_samples_and_resumes_and_overwrites_nothing(tmp_path)
     for _ in range(2):  # a notebook's cell may be run again
         flow.save("saved")
     assert flow(sources).shape == sources.shape and np.array_equal(stochflow.load("saved")(sources), flow(sources))
+    with pytest.raises(UserError, match=r"3 channels.*list\(array\)"):  # it may be one RGB image
+        flow(sources[:3])
     sample.main(["saved", "--out", "out"])
     assert read_image(next(tmp_path.glob("out/generated/*"))).mean() > 800
     stochflow.load("saved").save("copy")
@@ -191,6 +193,8 @@ def with_code(images):
     [
         (noise()[0], {}, r"single image.*\[array\]"),
         (noise()[0].transpose(2, 0, 1), {}, "single image"),
+        (noise(shape=(8, 8)), {"channels_first": True}, "single image"),
+        (noise(shape=(12, 30)), {}, "single image"),
         (noise(shape=(8, 8, 8)), {}, "`sources`.*channels_first"),
         (noise(shape=(20, 8, 12)), {}, "channels_first"),
         ([], {}, "empty"),

@@ -60,12 +60,16 @@ def unpack(
 ) -> Unpacked:
     """An array's images. Three axes are a stack of gray images if `many` images, or gray ones, are expected."""
     array = as_numpy(array, name)
-    if many and (array.ndim == 2 or (array.ndim == 3 and looks_like_one_image(array.shape))):
+    may_be_one = array.ndim == 2 or (array.ndim == 3 and (channels_first is not None or looks_like_one(array.shape)))
+    if many and may_be_one:
         raise UserError(
             f"{name} has the shape {array.shape}, which looks like a single image. If it is one, give [array]. "
             "If it is a stack of gray images, give list(array)."
         )
-    is_gray_stack = many or (channels == 1 and channels_first is None and array.shape[-1] > 4)
+    is_gray_stack = many
+    if channels == 1 and channels_first is None and array.ndim == 3:
+        count, height, width = array.shape
+        is_gray_stack = count not in (1, 3) and width > 4 and not is_channels(width, count, height)
     if array.ndim == 2 or (array.ndim == 3 and is_gray_stack):
         return Unpacked(list(array.reshape(-1, *array.shape[-2:], 1)), array.ndim == 3, None)
     axis = find_channels(array.shape[-3:], name, channels) if channels_first is None else 0 if channels_first else 2
@@ -73,9 +77,10 @@ def unpack(
     return Unpacked([image if axis == 2 else image.transpose(1, 2, 0) for image in images], array.ndim == 4, axis)
 
 
-def looks_like_one_image(shape: Sequence[int]) -> bool:
+def looks_like_one(shape: Sequence[int]) -> bool:
+    """Whether three axes are as likely to be one image with channels as a stack of gray ones."""
     first, middle, last = shape
-    return min(first, last) <= 4 or (last <= FEW and is_channels(last, first, middle))
+    return min(first, last) <= 4 or first == middle != last or is_channels(last, first, middle)
 
 
 def pack(results: np.ndarray, unpacked: Unpacked, original: Any) -> Any:

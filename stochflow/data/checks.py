@@ -48,6 +48,8 @@ def require_alike(items: Iterable[Item], channels: int, dtype: str, others: str)
         if depth(item.dtype) != depth(dtype):
             problems.append(f"{item.title}: it is {item.dtype} but {others} is {dtype}, so their units differ; {cure}")
         elif item.shape[0] != channels and not (item.gray and channels in (1, 3)):
+            if item.array and channels == 1:
+                cure += ", or give list(array) if they are separate images"
             problems.append(f"{item.title}: it has {item.shape[0]} channels but {others} has {channels}; {cure}")
     refuse(problems)
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from stochflow import UserError, cli, storage
@@ -98,7 +99,8 @@ class Run:
     def trained_network(self, build: Callable[..., nn.Module]) -> nn.Module:
         """The network that `build` makes of the stored arguments, with the moving average of the weights."""
         try:
-            network = build(**self.checkpoint["unet"])
+            with torch.random.fork_rng([]):  # its first weights are thrown away, and should cost no random numbers
+                network = build(**self.checkpoint["unet"])
             network.load_state_dict(self.checkpoint["ema"])
         except (TypeError, RuntimeError) as error:
             cause = str(error).splitlines()[-1].strip()[:120]

@@ -65,8 +65,18 @@ def for_arrays(
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
+        if torch.get_default_dtype() != torch.float32:
+            raise UserError("training needs torch's default number type to be float32. See torch.set_default_dtype.")
+        for name in (name for name in ("out", "init", "vae") if keywords.get(name) is not None):
+            if not isinstance(keywords[name], str | Path):
+                raise UserError(f"{name} needs a path. To start from a flow, save it first.")
+            keywords[name] = (
+                Path(keywords[name]).expanduser() if str(keywords[name]).startswith("~") else keywords[name]
+            )
         labels, groups = keywords.pop("labels", None), keywords.pop("groups", None)
         flags = cli.checked(keywords, training_flags(choices, without=FOR_FILES) | own_flags)
+        if flags.get("split_by", "image") != "image":
+            raise UserError("arrays have no paths for split_by to match. Give `groups`.")
         arrays = Arrays(sources, targets, labels, groups, flags.pop("channels_first", None), "out" not in flags)
         yield {"data": ARRAYS, "out": scratch, "classes": labels is not None} | flags, arrays
 

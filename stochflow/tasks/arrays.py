@@ -1,6 +1,7 @@
 """The arrays of stochflow.fit. They are listed as if they were the files of a folder, and then split like those."""
 
 from dataclasses import replace
+from datetime import date
 from typing import Any, NamedTuple
 
 from stochflow import UserError
@@ -44,9 +45,9 @@ def names_for(items: list[Item], values: Any, argument: str) -> list[str]:
         raise UserError(f"{argument} needs a list or an array, with a value for each of its {len(items)} images.")
     values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
     for i, value in enumerate(values):
-        if value in (None, "") or value != value or isinstance(value, list):
+        if not isinstance(value, str | int | float | date) or value == "" or value != value:
             raise UserError(f"{argument} has {value!r} for image {i}, where a name or a number is needed.")
-    return list(map(str, values))
+    return [str(int(value) if isinstance(value, float) and value.is_integer() else value) for value in values]
 
 
 def in_groups(sources: list[Item], targets: list[Item], groups: Any, coupled: bool) -> list[list[Item]]:

@@ -70,12 +70,17 @@ class Translator:
 
     def arrays(self, images: Any, options: InputOptions) -> Any:
         """The translation of an array or a tensor, or of each in a list, in the same form."""
-        if isinstance(images, list | tuple):
-            return [self.arrays(image, options) for image in images]
-        unpacked, sources, names = inputs.from_array(images, *self.domains, options)
-        results = {item.name: result for item, result in self.tiled(*self.plan(sources, options))}
-        stack = outputs.stacked((results[name] for name in names), len(names)) if names[1:] else results[names[0]][None]
-        return arrays.pack(np.asarray(formats.with_nan(stack)), unpacked, images)
+        is_list = isinstance(images, list | tuple)
+        given = images if is_list else [images]
+        if not given:
+            return []
+        forms, sources, names = inputs.from_arrays(given, *self.domains, options)
+        translated = {item.name: result for item, result in self.tiled(*self.plan(sources, options))}
+        in_order, results = (translated[name] for name in names), []
+        for array, form in zip(given, forms, strict=True):
+            stack = outputs.stacked(in_order, len(form.images)) if form.is_stack else next(in_order)[None]
+            results.append(arrays.pack(np.asarray(formats.with_nan(stack)), form, array))
+        return results if is_list else results[0]
 
     def write_files(self, out: Path, sources: ImageSet, layout: Tiling, **record: Any) -> None:
         """Write an output folder with the translations of a user's files."""

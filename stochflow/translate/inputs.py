@@ -26,10 +26,6 @@ def from_files(path: Path, start: Domain, end: Domain, options: InputOptions) ->
     items = items_at(path, recipe)
     if recipe.half is not None:
         items = own_halves(items, recipe.half, *recipe.aspects)
-    if start.size and not options.scene:
-        note(f"Each image is resized, with its shorter edge at the run's {start.size} px. --scene keeps its size.")
-    elif start.scale != 1:
-        note(f"Translating at {start.scale:.3g} times the files' resolution, as in training. Outputs have their size.")
     return prepare(items, start, end, options)
 
 
@@ -43,20 +39,21 @@ def own_halves(items: Sequence[Item], half: int, least: float, greatest: float) 
     return [half_of(item, half) if item in wide else item for item in items]
 
 
-def from_array(
-    array: Any, start: Domain, end: Domain, options: InputOptions
-) -> tuple[arrays.Unpacked, ImageSet, list[str]]:
-    """An array's form, its distinct images, and which of those each of its images is.
+def from_arrays(
+    given: Sequence[Any], start: Domain, end: Domain, options: InputOptions
+) -> tuple[list[arrays.Unpacked], ImageSet, list[str]]:
+    """The form of each array, their distinct images, and the name of each of their images in turn.
 
-    They are named after their pixels, so that an image's noise does not depend on what comes with it.
+    Images are named after their pixels, so that an image's noise does not depend on what comes with it.
     """
     channels = None if start.recipe.bands else start.shape[0]  # before bands are picked, there may be any number
-    unpacked = arrays.unpack(array, "the array", options.channels_first, channels)
-    images = prepare(
-        arrays.as_items(unpacked.images, "the array", start.recipe.file_dtype or start.dtype), start, end, options
-    )
+    forms = [arrays.unpack(array, "the array", options.channels_first, channels) for array in given]
+    every = [image for form in forms for image in form.images]
+    items = arrays.as_items(every, "the array", start.recipe.file_dtype or start.dtype)
+    images = prepare(items, start, end, options)
+    digests = {item.name: item.digest for item in images}
     distinct = {item.digest: replace(item, name=item.digest) for item in images}
-    return unpacked, images.of(distinct.values()), [item.digest for item in images]
+    return forms, images.of(distinct.values()), [digests[item.name] for item in items]
 
 
 def recipe_under(options: InputOptions, recipe: Recipe) -> Recipe:
@@ -81,6 +78,10 @@ def prepare(items: Sequence[Item], start: Domain, end: Domain, options: InputOpt
     checks.require_alike(items, channels, recipe.file_dtype or start.dtype, "the run's source")
     checks.require_tagged(items, recipe, channels, start.black_white)
     items = [replace(item, size=new_size(item.shape[1:], size, recipe.squash)) for item in items]
+    if any(item.size != item.shape[1:] for item in items):
+        note(f"Each image is resized, with its shorter edge at the run's {size} px. --scene keeps its size.")
+    elif options.scene and start.scale != 1:
+        note(f"Translating at {start.scale:.3g} times the images' resolution, as in training. Outputs keep their size.")
     images = survey.make_set(sorted(items, key=lambda item: item.size), channels, start.dtype, recipe)
     if not options.any_units:
         checks.require_same_units(images, start)

@@ -28,6 +28,8 @@ def sampling_flags(sampler: type, without: Container[str] = ()) -> cli.Flags:
 
 def split_keywords(keywords: Mapping[str, Any], sampler: type) -> tuple[dict[str, Any], InputOptions]:
     """The keywords of a Python call, checked and sorted into the sampler's options and the others."""
+    if isinstance(keywords.get("label"), list | tuple):
+        raise UserError("label names one class for all the images. Make a call for each class.")
     for_inputs = cli.flags_of(InputOptions, without={"pages", "channel_files"})
     options = cli.checked(keywords, sampling_flags(sampler) | for_inputs)
     inputs = {name: options.pop(name) for name in for_inputs if name in options}
