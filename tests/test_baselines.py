@@ -7,7 +7,8 @@ from stochflow.baselines import ddib, sdedit
 from stochflow.sample import Flow, Sampler
 from test_classes import make_classes
 
-from stochflow import UserError, checkpoints, read_image, sample
+from stochflow import UserError, read_image, sample
+from stochflow.run import checkpoints
 
 MEANS, STDS = torch.tensor([0.0, 2.0, -1.0]), torch.tensor([1.0, 1.5, 0.5])  # by label
 TARGET, SOURCE = torch.full((20_000,), 1), torch.full((20_000,), 2)
@@ -19,12 +20,12 @@ def exact(x, t, label):
     return mean + (t * variance - (1 - t)) / ((1 - t) ** 2 + t**2 * variance) * (x - t * mean), None
 
 
-FLOW = Flow(exact, None, None, 1.0)
+FLOW, HEUN = Flow(exact, None, None, 1.0), Sampler("heun", 50)
 
 
 def test_ddib_between_gaussians_is_the_monotone_map_and_returns_under_one_label():
     x0 = -1 + 0.5 * torch.randn(20_000)
-    there, back = (ddib.ddib(FLOW, Sampler(), x0, SOURCE, label, None) for label in (TARGET, SOURCE))
+    there, back = (ddib.ddib(FLOW, HEUN, x0, SOURCE, label, None) for label in (TARGET, SOURCE))
     torch.testing.assert_close(there, 2 + 3 * (x0 + 1), atol=0.01, rtol=0)
     torch.testing.assert_close(back, x0, atol=0.002, rtol=0)
 
@@ -33,7 +34,7 @@ def test_ddib_between_gaussians_is_the_monotone_map_and_returns_under_one_label(
 def test_sdedit_between_gaussians_has_its_closed_form(t0):
     x0, z = torch.randn(2, 20_000)
     expected = 2 + 1.5 * (t0 * (x0 - 2) + (1 - t0) * z) / ((1 - t0) ** 2 + (1.5 * t0) ** 2) ** 0.5
-    ours = sdedit.sdedit(FLOW, Sampler(), x0, SOURCE, TARGET, lambda _: z, t0)
+    ours = sdedit.sdedit(FLOW, HEUN, x0, SOURCE, TARGET, lambda _: z, t0)
     torch.testing.assert_close(ours, expected, atol=0.005, rtol=0)
 
 

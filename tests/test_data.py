@@ -8,13 +8,18 @@ import tifffile
 import torch
 from conftest import CASES, make_folder, save_png
 from PIL import Image
+from stochflow.interpolants import Scale
 
-from stochflow import UserError, inputs, listing, normalisation, tasks, transforms
+from stochflow import UserError, tasks
+from stochflow.data import listing, transforms
+from stochflow.pixels import SAMPLE, summarise
 from stochflow.tasks import galaxies
+from stochflow.translate import inputs
+from stochflow.translate.options import InputOptions
 
 
 def fit_scale(pixels):
-    return normalisation.fit_scale(normalisation.summarise(pixels.split(3), pixels.numel()))
+    return Scale.fit(summarise(pixels.split(3), pixels.numel()))
 
 
 def load(root, **flags):
@@ -123,7 +128,7 @@ def test_no_data_stays_out_of_resizing_and_statistics(folder):
     assert (source.dtype, sum(len(split["source"]) for split in dataset.values())) == ("int16", 14)
     assert source.pixels()[:, :, :3].isnan().all()
     assert (source.pixels()[:, :, 4:] == -20).all()
-    assert (normalisation.normalise(source.pixels(), fit_scale(source.pixels())) == 0).all()
+    assert (fit_scale(source.pixels()).normalise(source.pixels()) == 0).all()
 
 
 def test_shrinking_does_not_round_faint_counts_away(folder):
@@ -133,7 +138,8 @@ def test_shrinking_does_not_round_faint_counts_away(folder):
     dataset = load(folder, size=8)
     assert dataset["train"]["source"].pixels().mean() == pytest.approx(0.25, abs=0.02)
     assert dataset["train"]["target"].dtype == "uint8"
-    again = inputs.from_files(folder / "testA", *(images.domain() for images in dataset["test"].values()), {})
+    start, end = (images.domain() for images in dataset["test"].values())
+    again = inputs.from_files(folder / "testA", start, end, InputOptions())
     assert torch.equal(again.pixels(), dataset["test"]["source"].pixels())
 
 
@@ -148,21 +154,20 @@ def test_normalisation_survives_outliers_and_is_undone():
     pixels[0, :2, 0, 0] = torch.tensor([-3e38, 1e9])  # hot pixels; channel 2 is constant
     pixels[:, 3, 5, 5] = 7  # a few bright spots on an empty field
     scale = fit_scale(pixels)
-    x = normalisation.normalise(pixels, scale)
+    x = scale.normalise(pixels)
     assert scale.std.flatten()[:2].tolist() == pytest.approx([1e-4, 300], rel=0.05)
     assert x.abs().max() < 120
     assert x[:, 3].std() > 0.5
-    torch.testing.assert_close(normalisation.denormalise(x, scale), pixels, rtol=1e-4, atol=1e-4)
-    assert (normalisation.denormalise(x + 1, scale)[:, 2] == pixels[:, 2]).all()
+    torch.testing.assert_close(scale.denormalise(x), pixels, rtol=1e-4, atol=1e-4)
+    assert (scale.denormalise(x + 1)[:, 2] == pixels[:, 2]).all()
 
 
-def test_the_summary_of_a_large_set_is_bounded_and_keeps_its_extremes(monkeypatch):
-    monkeypatch.setattr(normalisation, "SAMPLE", 6000)
-    pixels = torch.randn(60, 2, 32, 32) + torch.arange(60)[:, None, None, None]
+def test_the_summary_of_a_large_set_is_bounded_and_keeps_its_extremes():
+    pixels = torch.randn(60, 2, 192, 192) + torch.arange(60)[:, None, None, None]
     pixels[7, :, 0, :2] = torch.tensor([[-500, 900], [torch.nan, 70]])
-    summary = normalisation.summarise(pixels.split(4), pixels.numel())
-    assert summary.numel() < 6100
-    scale = normalisation.fit_scale(summary)
+    summary = summarise(pixels.split(4), pixels.numel())
+    assert summary.numel() < SAMPLE + 100 < pixels.numel() / 2
+    scale = Scale.fit(summary)
     assert scale.mean.flatten().tolist() == pytest.approx([29.5, 29.5], abs=0.3)
     assert (summary[0].min(), summary[0].max(), summary[1].nan_to_num().max()) == (-500, 900, 70)
 
@@ -179,9 +184,9 @@ def test_a_second_load_reads_few_files_until_one_changes(tmp_path, monkeypatch):
 
 def test_another_depth_normalises_to_the_same_tensor():
     pixels = torch.randint(256, (6, 3, 8, 8)).float()
-    clean = normalisation.normalise(pixels, fit_scale(pixels))
+    clean = fit_scale(pixels).normalise(pixels)
     for other in (pixels * 257, pixels / 255, pixels * 16 - 2000):
-        torch.testing.assert_close(normalisation.normalise(other, fit_scale(other)), clean)
+        torch.testing.assert_close(fit_scale(other).normalise(other), clean)
 
 
 def test_a_farther_galaxy_is_smaller_dimmer_and_redder():

@@ -9,12 +9,14 @@ from conftest import TINY, make_folder, make_pairs
 from stochflow.experiments import ablation, bench, budget, common, compare, race
 from stochflow.floweo import adapt, predictor
 
-from stochflow import UserError, checkpoints, data, tasks, train
+from stochflow import UserError, data, tasks, train
+from stochflow.run import Run
+from stochflow.run.options import make_parser
 
 
 def test_options_survive_being_typed():
     options = {"data": "-my data", "bands": (2, 0), "paired": True, "flips": False, "two_stage": 0.2, "steps": 7}
-    assert vars(train.parser().parse_args(common.as_flags(options))) == options
+    assert vars(make_parser(None, train.CHOICES).parse_args(common.as_flags(options))) == options
 
 
 def test_a_table_shows_the_columns_that_it_has_and_the_range_over_seeds():
@@ -34,7 +36,7 @@ def test_the_steps_fill_the_time(folder, monkeypatch):
 
 @pytest.mark.slow
 def test_a_comparison_goes_on_where_it_stopped(tmp_path, quick_features, monkeypatch, capsys):
-    flags = ["--data", str(make_folder(tmp_path / "data", side=16)), "--minutes", "0.01", "--out", "out"]
+    flags = ["--data", str(make_folder(tmp_path / "data", size=16)), "--minutes", "0.01", "--out", "out"]
     compare.main([*flags, "--methods", "default", "ddib"])
     before = json.loads((tmp_path / "out/results.json").read_text())["rows"]
     capsys.readouterr()
@@ -47,7 +49,7 @@ def test_a_comparison_goes_on_where_it_stopped(tmp_path, quick_features, monkeyp
         "sdedit": 100,
         "cyclegan": 1,
     }
-    assert checkpoints.load(tmp_path / "out/cyclegan/run")["step"] == rows["cyclegan"]["steps"]
+    assert Run.load(tmp_path / "out/cyclegan/run").step == rows["cyclegan"]["steps"]
     assert not (tmp_path / "out/sdedit/run").exists()
     names = re.findall(r"^\| ([a-z ]+) \|", capsys.readouterr().out, re.M)
     assert names == ["doing nothing", "rescaling alone", "real targets", "default", "ddib", "sdedit", "cyclegan"]
@@ -78,7 +80,7 @@ def test_pairs_with_masks_are_compared_by_a_frozen_model(tmp_path, quick_feature
 
 def test_copied_looks_at_every_training_image(monkeypatch):
     def images(x):
-        return data.in_memory(x, [str(i) for i in range(len(x))], "float32")
+        return data.in_memory(x, "float32")
 
     monkeypatch.setattr(data, "VALUES_PER_BATCH", 64 * 199)  # the last batch has fewer images than are compared
     trained, new = torch.randn(800, 1, 8, 8).split([600, 200])
@@ -95,7 +97,7 @@ def test_each_ablation_changes_one_thing_and_none_is_trained_twice(folder, tmp_p
     assert len(done) == 6
     ablation.main(flags)
     assert all(path.stat().st_mtime_ns == time for path, time in done.items())
-    options = [checkpoints.load(path.parent)["options"] for path in tmp_path.glob("out/*/checkpoint.pt")]
+    options = [Run.load(path.parent).options for path in tmp_path.glob("out/*/checkpoint.pt")]
     changes = sorted(sum(own[name] != value for name, value in ablation.RECIPE.items()) for own in options)
     assert changes == [0] * 3 + [1] * 9 + [3] * 3
     assert len(json.loads((tmp_path / "out/ablation-test.json").read_text())["figure"]["solver steps"]) == 4

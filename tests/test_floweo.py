@@ -13,8 +13,10 @@ from stochflow.experiments import floweo as ablations
 from stochflow.floweo import accuracy, adapt, answers, predictor
 from stochflow.sample import Flow, Sampler
 
-from stochflow import UserError, checkpoints, data, read_image, sample, tasks
-from stochflow.tasks import galaxies, pairs, rivers
+from stochflow import UserError, read_image, sample, tasks
+from stochflow.data import ImageSet, Item, pairs
+from stochflow.run import Run
+from stochflow.tasks import galaxies, rivers
 
 
 def load(root):
@@ -90,8 +92,8 @@ def test_the_built_in_task_is_adapted_and_can_be_reversed(monkeypatch, tmp_path,
 
 def test_reversing_undoes_the_flow_and_is_refused_where_it_cannot(run):
     flow, x0 = Flow(lambda x, t, _: (t * x.sin() + 1, None), None, None, 0.0), torch.randn(50)
-    x1 = sample.last(sample.trajectory(flow, Sampler(kappa=10), x0, None, torch.randn_like))
-    back = sample.last(sample.trajectory(flow, Sampler(kappa=10, reverse=True), x1, None, torch.randn_like))
+    x1 = sample.last(sample.trajectory(flow, Sampler("heun", 50, kappa=10), x0, None, torch.randn_like))
+    back = sample.last(sample.trajectory(flow, Sampler("heun", 50, kappa=10, reverse=True), x1, None, torch.randn_like))
     assert (back - x0).abs().max() < 1e-3 < (x1 - x0).abs().min()
     with pytest.raises(UserError, match="--source-noise 0"):
         sample.main([str(run), "--out", "out", "--reverse"])
@@ -123,13 +125,8 @@ def test_downstream_scores_match_scikit_learn():
     ],
 )
 def test_mask_values_become_classes_or_are_ignored(values, ignored, numbers):
-    images = data.Images(
-        lambda _: torch.zeros(1, 2, 2),
-        ["a"],
-        (1, 2, 2),
-        "uint8",
-        masks={"a": lambda: torch.tensor(values).float().view(1, 2, 2)},
-    )
+    item = Item("a", mask=lambda: torch.tensor(values).float().view(1, 2, 2))
+    images = ImageSet([item.holding(torch.zeros(1, 2, 2))], (1, 2, 2), "uint8")
     assert answers.find_legend(images, None, ignored).answers(images).flatten().tolist() == numbers
 
 
@@ -146,7 +143,7 @@ def test_the_users_own_exported_model_sees_the_targets_units(tmp_path, capsys):
 @pytest.mark.slow
 def test_the_ablations_make_all_three_tables(tmp_path, narrow_published, quick_features, monkeypatch, capsys):
     monkeypatch.setitem(ablations.TUNED_DECODER, "vae_steps", 4)
-    ablations.main([*TINY, "--data", str(make_pairs(tmp_path / "data", side=16)), "--out", "out"])
+    ablations.main([*TINY, "--data", str(make_pairs(tmp_path / "data", size=16)), "--out", "out"])
     tables = json.loads((tmp_path / "out/results.json").read_text())
     assert {title: len(rows) for title, rows in tables.items()} == {"Coupling": 6, "Time grid": 6, "Decoder": 2}
     assert tables["Coupling"]["paired"] == tables["Time grid"]["sigmoid, 50 steps"] != tables["Coupling"]["ot"]
@@ -162,23 +159,22 @@ def test_a_colour_has_one_code_whatever_else_its_file_holds(tmp_path):
     assert answers.spelled(both[1]) == "#0000ff"
 
 
-def test_an_unpaired_run_is_scored_on_the_same_unseen_scenes_or_refused(tmp_path, monkeypatch):
-    root, taught = make_pairs(tmp_path / "data", train=40, test=0), []
+def test_an_unpaired_run_is_scored_on_the_same_unseen_scenes_or_refused(tmp_path):
+    root = make_pairs(tmp_path / "data", train=40, test=0)
     run = fit("--data", root, "--vae", "none", "--steps", 1)
-    monkeypatch.setattr(predictor, "trained", lambda train, *_: taught.extend(train.names))
     with pytest.raises(UserError, match="--paired"):
-        adapt.prepare(run, checkpoints.load(run)["options"], "test")
+        adapt.main([str(run), "--model-steps", "1"])
     make_pairs(root, train=60, test=0)
     with pytest.raises(UserError, match="has changed"):
-        adapt.prepare(run, checkpoints.load(run)["options"], "test")
+        adapt.main([str(run), "--model-steps", "1"])
 
     run = fit("--data", make_pairs(tmp_path / "given"), "--size", 8, "--vae", "none", "--steps", 1)
     (tmp_path / "given/testB/X0.tif").unlink()
-    test = adapt.prepare(fit("--data", "given", "--out", run), checkpoints.load(run)["options"], "test")
+    test = adapt.prepare(Run.load(fit("--data", "given", "--out", run)), "test", steps=1)
     assert len(test.source) == 5 and torch.equal(255 - test.source.pixels(), test.target.pixels())
     save_png(tmp_path / "given/testB/X1.tif", np.zeros((8, 24), np.uint8))
     with pytest.raises(UserError, match="cannot show the same scene"):
-        adapt.prepare(run, checkpoints.load(run)["options"], "test")
+        adapt.main([str(run), "--model-steps", "1"])
 
 
 class Threshold(torch.nn.Module):
@@ -220,18 +216,20 @@ def test_no_data_is_ignored_alike_in_all_three_scores(tmp_path, capsys):
 
 
 def test_partners_and_masks_of_other_proportions_are_refused(tmp_path):
-    root = make_pairs(tmp_path / "data", side=16)
+    root = make_pairs(tmp_path / "data", size=16)
     save_png(root / "trainB/X1.tif", np.full((32, 32), 9, np.uint8))  # the same ground at another resolution
     save_png(root / "testMasks/x0.png", np.zeros((16, 48), np.uint8))
     with pytest.raises(UserError, match="its mask is 48 x 16"):
-        load(root)["test"]["source"].masks["x0.png"]()
+        next(item for item in load(root)["test"]["source"] if item.name == "x0.png").mask()
     save_png(root / "trainB/X1.tif", np.full((16, 48), 9, np.uint8))
     with pytest.raises(UserError, match=r"x1\.png is 16 x 16 px and .*X1\.tif is 48 x 16"):
         load(root)
 
 
-def test_our_model_trains_on_whole_small_scenes_whatever_the_flows_patches(tmp_path, monkeypatch):
-    run = fit("--data", make_pairs(tmp_path / "data", side=16), "--paired", "--steps", 1)
-    monkeypatch.setattr(adapt.predictor, "trained", lambda train, *_: train)
-    options = checkpoints.load(run)["options"]
-    assert options["crop"] == 0.5 and adapt.prepare(run, options, "test").predict.shape == (1, 16, 16)
+def test_our_model_trains_on_whole_small_scenes_whatever_the_flows_patches(tmp_path):
+    run = Run.load(fit("--data", make_pairs(tmp_path / "data", size=16), "--paired", "--steps", 1))
+    whole = tasks.load(tasks.configure({"data": "data", "paired": True, "crop": 0.0}))["train"]["target"]
+    assert run.options["crop"] == 0.5 and whole.shape == (1, 16, 16)
+    test = adapt.prepare(run, "test", steps=2)
+    expected = predictor.trained(whole, test.legend, steps=2)
+    assert test.predict(test.target.pixels()).equal(expected(test.target.pixels()))

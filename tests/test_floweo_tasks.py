@@ -13,7 +13,7 @@ import tifffile
 import torch
 from conftest import scores
 from stochflow.floweo import adapt
-from test_published_tasks import load
+from test_published_tasks import load, named
 
 from stochflow import UserError, sample, tasks, train
 from stochflow.tasks import reben, sen1floods11, shapes, spacenet6, spacenet8, tiles
@@ -59,12 +59,12 @@ def test_sen1floods11_crops_both_images_and_the_mask_alike(tmp_path):
     dataset = load("sen1floods11")
     assert counts(dataset) == [256, 4, 4]
     source, target = dataset["train"].values()
-    for name in source.names[:20]:
-        radar, optical, mask = source.read(name), target.read(name), target.masks[name]()[0]
+    for a, b in zip(source.first(20), target.first(20), strict=True):
+        radar, optical, mask = a.read(), b.read(), b.mask()[0]
         assert radar.shape == optical.shape == (3, 256, 256) and torch.equal(radar[1], radar[2])
         assert torch.equal(radar[1] < -20, optical[0] == 2000) and optical.max() == 10_000
         assert torch.equal(mask[9:] == 1, radar[1, 9:] < -20)
-    assert dataset["test"]["source"].masks["Spain_3_0_256.tif"]()[0, :9].isnan().all()
+    assert named(dataset["test"]["source"], "Spain_3_0_256.tif").mask()[0, :9].isnan().all()
 
 
 def test_spacenet6_is_split_by_position_and_drops_crops_without_data(tmp_path):
@@ -73,8 +73,8 @@ def test_spacenet6_is_split_by_position_and_drops_crops_without_data(tmp_path):
     assert counts(dataset) == [12, 9, 9]  # of the 6 x 6 training crops, two rows lie mostly above the cut
     assert [{n.split("_")[3] for n in split["source"].names} for split in dataset.values()] == [{"2"}, {"0"}, {"3"}]
     test = dataset["test"]["source"]
-    assert (test.read(test.names[0])[:, 0, 0] // 10).tolist() == [4, 1, 3]
-    mask = test.masks[test.names[0]]()[0]
+    assert (test.items[0].read()[:, 0, 0] // 10).tolist() == [4, 1, 3]
+    mask = test.items[0].mask()[0]
     assert (mask.sum(), mask[20, 10], mask[19, 10], mask[35, 35]) == (100 * 50 - 10 * 10, 1, 0, 0)
 
 
@@ -85,7 +85,7 @@ def test_spacenet8_has_the_papers_crops_and_roads_of_six_metres(tmp_path):
     assert counts(dataset) == [36, 4, 4]
     assert dataset["test"]["target"].pixels().max() == 255  # and not NaN, whatever the tag says
     test = dataset["test"]["source"]
-    mask = test.masks[test.names[0]]()[0]
+    mask = test.items[0].mask()[0]
     assert (test.shape, mask.shape) == ((3, 256, 256), (512, 512))
     assert [int(x.sum()) for x in (mask[:, 200] == 2, mask[400] == 2, mask == 1)] == [12, 24, 40 * 40]
 
@@ -97,7 +97,7 @@ def test_reben_stacks_its_bands_in_order_and_keeps_the_labels(tmp_path):
     source, target = dataset["train"].values()
     assert source.pixels().mean((0, 2, 3)).tolist() == pytest.approx([-10.5, -20.5, -20.5], abs=0.01)
     assert (target.shape, (target.pixels()[0, :, 0, 0] // 1000).tolist()) == ((3, 256, 256), [4, 3, 2])
-    assert target.masks[target.names[1]]().nonzero().flatten().tolist() == [14, 18]
+    assert target.items[1].mask().nonzero().flatten().tolist() == [14, 18]
 
 
 def test_written_outlines_fill_exactly_their_pixels():
@@ -126,9 +126,10 @@ def test_sen1floods11s_own_files(tmp_path):
     test = load("sen1floods11", max_train=8)["test"]
     assert len(test["target"]) == 4  # Paraguay's radar is all NaN
     name, files = "Spain_7370579_256_0.tif", {f.parent.name: tifffile.imread(f) for f in root.glob("*/Spain*")}
-    assert np.array_equal(test["source"].read(name), files["S1Hand"][[0, 1, 1], 256:, :256].clip(-50, 1))
-    assert np.array_equal(test["target"].read(name), files["S2Hand"][[3, 2, 1], 256:, :256].clip(0, 10_000))
-    assert np.array_equal(test["target"].masks[name]()[0].nan_to_num(-1), files["LabelHand"][256:, :256])
+    radar, optical = named(test["source"], name), named(test["target"], name)
+    assert np.array_equal(radar.read(), files["S1Hand"][[0, 1, 1], 256:, :256].clip(-50, 1))
+    assert np.array_equal(optical.read(), files["S2Hand"][[3, 2, 1], 256:, :256].clip(0, 10_000))
+    assert np.array_equal(optical.mask()[0].nan_to_num(-1), files["LabelHand"][256:, :256])
 
 
 @real_files

@@ -11,9 +11,9 @@ import tifffile
 import torch
 from conftest import CASES, FILE_CASES
 from PIL import Image, ImageOps
-from stochflow.transforms import to_array
 
 from stochflow import UserError, formats, read_image
+from stochflow.data.transforms import to_array
 
 EXPECTED = json.loads((CASES / "expected.json").read_text("utf-8"))
 SINGLE_FILES = [c for c in json.loads((FILE_CASES / "expected.json").read_text("utf-8")) if c["expect"] == "picture"]

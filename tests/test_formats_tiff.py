@@ -13,10 +13,10 @@ from PIL import Image
 from rasterio.control import GroundControlPoint
 from rasterio.rpc import RPC
 from rasterio.transform import RPCTransformer
-from stochflow.entries import entries_of
 
 from stochflow import UserError, read_image
 from stochflow.data import Recipe
+from stochflow.data.folders import items_at
 from stochflow.formats import decode, header, headers, read_palette, sidecars, tiff_output, write_image
 
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning", "ignore:Use `@` matmul")
@@ -162,7 +162,7 @@ def test_an_incomplete_microscope_file_is_refused(caplog):
         xml = f'<?xml version="1.0"?><OME UUID="urn:uuid:{c}"><Image><Pixels {sizes}>{links}</Pixels></Image></OME>'
         tifffile.imwrite(f"{c}.tif", planes[c], description=xml, metadata=None)
     assert_same(read_image("0.tif"), planes.transpose(1, 2, 0))
-    assert [entry.name for entry in entries_of({n: Path(n) for n in ("0.tif", "1.tif")}, Recipe())] == ["0.tif"]
+    assert [item.name for item in items_at(Path(), Recipe())] == ["0.tif"]
     Path("1.tif").unlink()
     with pytest.raises(UserError, match=r"companion file 1\.tif is missing"):
         read_image("0.tif")

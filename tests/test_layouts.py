@@ -8,8 +8,9 @@ import pytest
 import tifffile
 from conftest import FILE_CASES, fit, make_folder, save_png
 
-from stochflow import UserError, channel_files, read_image, sample, tasks
+from stochflow import UserError, read_image, sample, tasks
 from stochflow.config import ending_list
+from stochflow.data import channel_files
 
 EXPECTED = json.loads((FILE_CASES / "expected.json").read_text("utf-8"))
 REFERENCE = read_image(FILE_CASES / "reference.png")
@@ -21,7 +22,7 @@ def load(root, **flags):
 
 def by_name(dataset, side):
     """Every image of a side, from all splits, as (H, W, C)."""
-    return {n: x[side].read(n).permute(1, 2, 0).numpy() for x in dataset.values() for n in x[side].names}
+    return {item.name: item.read().permute(1, 2, 0).numpy() for split in dataset.values() for item in split[side]}
 
 
 def translate(run, path, *flags):
@@ -190,8 +191,9 @@ def test_other_tools_folder_names_load_like_ours(style, folder, tmp_path):
             shutil.copytree(
                 folder / f"{split}{letter}", tmp_path / "other" / style.format(split.title(), letter.lower())
             )
+    ours = load(folder)
     for name, split in load("other").items():
-        assert all(images.pixels().equal(load(folder)[name][side].pixels()) for side, images in split.items())
+        assert all(images.pixels().equal(ours[name][side].pixels()) for side, images in split.items())
 
 
 def test_the_case_of_other_folder_names():

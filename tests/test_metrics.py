@@ -16,6 +16,7 @@ from stochflow.metrics import fid, kid, matched, psnr, ssim
 
 from stochflow import UserError, metrics, read_image, sample, storage
 from stochflow.pretrained import weights
+from stochflow.scores import comparisons, features
 from stochflow.tasks import galaxies
 
 
@@ -58,7 +59,7 @@ def test_psnr_and_ssim_match_scikit_image():
 
 
 def test_matching_past_its_limit_says_so(folder, quick_features, monkeypatch, capsys):
-    monkeypatch.setattr(metrics, "MATCH_VALUES", 5 * 3 * 8 * 8)
+    monkeypatch.setattr(comparisons, "MATCH_VALUES", 5 * 3 * 8 * 8)
     metrics.main([f"--{kind}={folder / 'trainA'}" for kind in ("generated", "source", "target")])
     assert "a seeded sample of 5 images" in capsys.readouterr().out
 
@@ -77,8 +78,8 @@ def test_several_folders_share_a_table_that_names_what_differs(run, folder, quic
     other = fit("--data", folder, "--seed", 1, "--steps", 2)
     for out, source, steps in [("a", run, "1"), ("b", run, "2"), ("c", other, "2")]:
         sample.main([str(source), "--out", out, "--steps", steps])
-    loads, extractor = [], metrics.feature_extractor
-    monkeypatch.setattr(metrics, "feature_extractor", lambda name: loads.append(name) or extractor(name))
+    loads, extractor = [], features.feature_extractor
+    monkeypatch.setattr(features, "feature_extractor", lambda name: loads.append(name) or extractor(name))
     both = scores(capsys, "a", "b")
     assert len(loads) == 1
     assert both["b"] == scores(capsys, "b") | {"run": {}, "sampling": {"steps": 2, "nfe": 4}}

@@ -8,7 +8,8 @@ from conftest import fit, make_floats, scores
 from stochflow.baselines import pix2pix
 
 import stochflow
-from stochflow import UserError, checkpoints, metrics, read_image, sample, tasks
+from stochflow import UserError, metrics, read_image, sample, tasks
+from stochflow.run import Run, checkpoints
 
 LEARNS = ["--width", 32, "--batch", 16, "--steps", 300]
 
@@ -89,9 +90,9 @@ def test_an_untagged_code_is_named_and_then_left_out(code, typed, tmp_path):
     with pytest.raises(UserError, match=f"--nodata {code:.7g}".replace("+", ".")):
         fit("--data", root, "--size", 8)
     run = fit("--data", root, "--nodata", typed)
-    assert float(checkpoints.load(run)["codec"]["scales"]["source"]["std"]) == pytest.approx(3, rel=0.1)
+    assert float(stochflow.load(run).codec.scales["source"].std) == pytest.approx(3, rel=0.1)
     assert np.isnan(stochflow.load(run)(np.load(root / "testA/0.npy"), steps=1)).sum() == 16
-    assert checkpoints.load(fit("--data", root, "--nodata", "none"))["step"] == 6
+    assert Run.load(fit("--data", root, "--nodata", "none")).step == 6
 
 
 def test_an_untagged_code_in_new_images_is_named_too(tmp_path, quick_features, capsys):
@@ -122,7 +123,7 @@ def test_an_untagged_code_in_new_images_is_named_too(tmp_path, quick_features, c
     ],
 )
 def test_ordinary_extremes_are_not_taken_for_a_code(source, tmp_path):
-    assert checkpoints.load(fit("--data", make_floats(tmp_path / "data", source, noise), "--steps", 1))["step"] == 1
+    assert Run.load(fit("--data", make_floats(tmp_path / "data", source, noise), "--steps", 1)).step == 1
 
 
 def test_a_zero_for_no_data_is_asked_for_on_its_own_side_only(tmp_path):

@@ -11,8 +11,12 @@ from stochflow.floweo import answers
 from test_classes import make_classes
 
 import stochflow
-from stochflow import UserError, checkpoints, latents, patches, pixel_store, read_image, sample, start, tasks, train
+from stochflow import UserError, read_image, sample, tasks, train
 from stochflow.config import Config
+from stochflow.data import patches, pixel_store
+from stochflow.run import Run, checkpoints
+from stochflow.run.encoding import encode_split
+from stochflow.run.options import stored_config
 
 
 def load(root, **flags):
@@ -32,13 +36,12 @@ def make_maps(root, sizes, gaps=None):
 
 
 def addresses(pixels):
-    return set(map(tuple, pixels.movedim(1, -1).flatten(0, 2).nan_to_num(-1).int().unique(dim=0).tolist())) - {
-        (-1,) * 3
-    }
+    rows = pixels.movedim(1, -1).flatten(0, 2).nan_to_num(-1).int()
+    return set(zip(*rows.T.tolist(), strict=True)) - {(-1, -1, -1)}
 
 
 @pytest.mark.parametrize(
-    ("sizes", "options", "side"),
+    ("sizes", "options", "size"),
     [
         ([(128, 128)], {}, 128),
         ([(96, 128)], {}, 96),
@@ -51,8 +54,8 @@ def addresses(pixels):
         ([(256, 300)], {"size": 256, "patch": 48}, 48),
     ],
 )
-def test_small_images_train_whole_and_large_ones_as_patches(sizes, options, side):
-    assert patches.choose_side(Config(**options), sizes) == side
+def test_small_images_train_whole_and_large_ones_as_patches(sizes, options, size):
+    assert patches.choose_size(Config(**options), sizes) == size
 
 
 def test_training_says_which_it_does(folder, capsys):
@@ -182,17 +185,17 @@ def test_partners_are_cut_alike_and_every_patch_has_data_in_both(tmp_path):
         return rows + columns < 45 if side == "A" else (rows > 20) & (columns != 50)
 
     split = load(make_maps(tmp_path / "data", [(40, 80)] * 2, gaps), patch=8, paired=True)["train"]
-    cells = torch.arange(len(split["source"].patches)).repeat(30)
+    cells = torch.arange(split["source"].count).repeat(30)
     places = torch.rand(len(cells), 2)
-    a, b = (images.patches.pixels(cells, places) for images in split.values())
+    a, b = (images.patches(cells, places) for images in split.values())
     assert (a - b).isfinite().flatten(1).any(dim=1).all() and (a - b).nansum() == 0 == (a - b).abs().nansum()
 
 
 @pytest.mark.parametrize("vae", ["none", "linear"])
 def test_both_images_of_a_pair_get_one_patch_and_one_flip(vae, tmp_path):
-    run = fit("--data", make_pairs(tmp_path / "data", side=16), "--coupling", "paired", "--vae", vae)
-    config, codec = start.stored_config(run, checkpoints.load(run)["options"]), sample.load(run).codec
-    sides = latents.encode_split(codec, tasks.load(config)["train"], [], flips=True)
+    run = fit("--data", make_pairs(tmp_path / "data", size=16), "--coupling", "paired", "--vae", vae)
+    config, codec = stored_config(Run.load(run)), sample.load(run).codec
+    sides = encode_split(codec, tasks.load(config)["train"], [], turns=True)
     batches = list(islice(train.training_batches(*sides, config), 30))
     for x0, x1, *_ in batches:
         assert x0.shape[-1] == (8 if vae == "none" else 2)
@@ -202,13 +205,13 @@ def test_both_images_of_a_pair_get_one_patch_and_one_flip(vae, tmp_path):
 
 def test_ot_pairs_the_patches_that_are_trained_on(tmp_path):
     run = fit("--data", make_maps(tmp_path / "data", [(20, 400)]), "--patch", 4, "--vae", "none", "--bands", 2)
-    config, codec = start.stored_config(run, checkpoints.load(run)["options"]), sample.load(run).codec
-    x0, x1, *_ = next(train.training_batches(*latents.encode_split(codec, tasks.load(config)["train"], []), config))
+    config, codec = stored_config(Run.load(run)), sample.load(run).codec
+    x0, x1, *_ = next(train.training_batches(*encode_split(codec, tasks.load(config)["train"], []), config))
     assert x0[:, 0, 0, 0].argsort().equal(x1[:, 0, 0, 0].argsort()) and (x0 - x1).abs().mean() < 0.4
 
 
 def test_a_mask_is_cut_with_its_image(tmp_path):
-    root = make_pairs(tmp_path / "data", train=2, test=0, side=40)
+    root = make_pairs(tmp_path / "data", train=2, test=0, size=40)
     for path in root.glob("trainMasks/*"):  # at half the images' resolution
         save_png(path, read_image(path)[::2, ::2, 0])
     targets = load(root, paired=True, patch=7)["test"]["target"]
@@ -253,4 +256,4 @@ def test_a_run_starts_from_anothers_weights_in_its_latent_space(tmp_path):
     with pytest.raises(UserError, match="3 channels, and these images have 1"):
         train.main(["--data", "data", "--bands", "0", "--init", "first"])
     shutil.rmtree(first)
-    assert checkpoints.load(train.main([*flags, "--steps", "4"]))["step"] == 4
+    assert Run.load(train.main([*flags, "--steps", "4"])).step == 4

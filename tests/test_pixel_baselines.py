@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from conftest import contents, make_folder, save_png, stop_after
 from stochflow.baselines import adversarial, bridge, cyclegan, networks, pix2pix, pixels, stegogan, unsb
 
-from stochflow import UserError, checkpoints, read_image
+from stochflow import UserError, read_image, tasks
+from stochflow.run import Run, checkpoints
 
 METHODS = {"pix2pix": pix2pix, "cyclegan": cyclegan, "stegogan": stegogan, "unsb": unsb, "bridge": bridge}
 SHIFT = np.array([70, 0, -70])
@@ -42,11 +43,11 @@ def test_each_learns_a_colour_shift(name, tmp_path):
 def test_a_stopped_run_ends_as_an_unbroken_one(name, tmp_path, monkeypatch):
     monkeypatch.setattr(adversarial, "POOL", 2)
     monkeypatch.setattr(bridge, "STEPS", 3)
-    flags = ["--data", str(make_folder(tmp_path / "data", side=18)), "--paired", "--width", "4", "--steps", "4"]
+    flags = ["--data", str(make_folder(tmp_path / "data", size=18)), "--paired", "--width", "4", "--steps", "4"]
     METHODS[name].main([*flags, "--run", "whole", "--out", "a"])
     networks_trained = {"bridge": 1, "unsb": 3}.get(name, 2)
     stop_after(networks_trained + 1, METHODS[name].main, [*flags, "--run", "broken", "--out", "b"])
-    assert checkpoints.load(tmp_path / "broken")["step"] == 2
+    assert Run.load(tmp_path / "broken").step == 2
     METHODS[name].main([*flags, "--run", "broken", "--out", "b"])
     network = "ema" if name == "bridge" else "G"
     if not torch.cuda.is_available():
@@ -72,7 +73,7 @@ def test_images_too_small_for_the_patchgan_are_refused(folder):
     ],
 )
 def test_the_size_follows_the_images_and_yields_to_flags(flags, width, steps, coupling):
-    config = pixels.configure(flags, pixels.PAPER, pixels.LAPTOP)
+    config = tasks.configure(flags, pixels.settings(flags, pixels.PAPER, pixels.LAPTOP))
     assert (config.width, config.steps, config.coupling) == (width, steps, coupling)
     assert (config.vae, config.epochs) == ("none", None)
 

@@ -11,7 +11,8 @@ import torch
 from conftest import contents, scores
 from stochflow.vae import Autoencoder
 
-from stochflow import UserError, checkpoints, devices, sample, tasks, train, unet
+from stochflow import UserError, devices, sample, tasks, train, unet
+from stochflow.run import checkpoints
 from stochflow.tasks import published, yosemite
 
 PAPER = {  # epochs, autoencoder, whether it is trained, and the side
@@ -25,6 +26,10 @@ PAPER = {  # epochs, autoencoder, whether it is trained, and the side
 
 def load(name, root="root", **flags):
     return tasks.load(tasks.configure({"data": name, "root": root and str(root), **flags}))
+
+
+def named(images, name):
+    return images.items[images.names.index(name)]
 
 
 def names(dataset, side):
@@ -57,8 +62,8 @@ def test_each_paper_size_model_takes_a_step(name):
         x = Autoencoder().encode(torch.randn(1, 3, side, side)).repeat(2, 1, 1, 1).to(devices.pick())
     model = devices.place(unet.UNet(**unet.architecture(3, x.shape[-1], config.width), classes=26 * config.classes))
     optimiser = torch.optim.AdamW(model.parameters())
-    label, view = torch.ones(2, dtype=torch.long, device=x.device), x.new_zeros(2, 1)
-    batch, losses = (x, -x, label, torch.ones_like(x), view), []
+    label = torch.ones(2, dtype=torch.long, device=x.device)
+    batch, losses = train.Batch(x, -x, label, torch.ones_like(x)), []
     for _ in range(2):
         torch.manual_seed(0)  # the same times and noise
         losses.append(train.training_step(model, optimiser, batch, config, step=1000, in_stage_one=False))
@@ -87,7 +92,7 @@ def test_galaxiesml_checks_its_axes(tmp_path):
     miniatures.galaxiesml(tmp_path / "root", side=64)
     with h5py.File(next(tmp_path.glob("root/*testing*")), "w") as file:
         file.update(image=np.zeros((10, 64, 64, 5)), specz_redshift=np.zeros(10))
-    with pytest.raises(UserError, match=r"\(10, 5, side, side\) is expected"):
+    with pytest.raises(UserError, match=r"\(10, 5, size, size\) is expected"):
         load("galaxiesml")
 
 
@@ -96,9 +101,9 @@ def test_bbbc_keeps_the_papers_compounds_and_the_published_test_split(states, tm
     miniatures.bbbc(tmp_path / "root", states)
     dataset = load("bbbc", size=96)
     assert [len(n) for n in names(dataset, "target").values()] == [10, 2, 4]
-    targets, name = dataset["test"]["target"], "Week2_22123_1_33_3.0.npy"
-    assert (targets.labels[name], targets.groups[name]) == ("mevinolin/lovastatin", "week2")
-    assert np.array_equal(targets.read(name).permute(1, 2, 0), np.load(next(tmp_path.rglob("1_33_3.0.npy"))))
+    cell = named(dataset["test"]["target"], "Week2_22123_1_33_3.0.npy")
+    assert (cell.label, cell.group) == ("mevinolin/lovastatin", "week2")
+    assert np.array_equal(cell.read().permute(1, 2, 0), np.load(next(tmp_path.rglob("1_33_3.0.npy"))))
 
 
 def test_bbbc_names_what_differs_from_its_description(tmp_path):

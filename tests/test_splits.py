@@ -26,6 +26,10 @@ def units(dataset, unit):
     return [{unit(name) for images in split.values() for name in images.names} for split in dataset.values()]
 
 
+def duplicates(images):
+    return tuple(item.name for item in images if item.duplicate)
+
+
 def apart(found):
     return sum(map(len, found)) == len(set().union(*found))
 
@@ -87,7 +91,7 @@ def galaxy(rng):
 
 @pytest.mark.parametrize("draw", [texture, galaxy, lambda rng: spots(rng, 1, 3), lambda rng: spots(rng, 3, 0)])
 def test_recompressed_copies_are_found_and_look_alikes_are_not(draw, tmp_path):
-    root, rng = make_folder(tmp_path / "data", side=64), np.random.default_rng(0)
+    root, rng = make_folder(tmp_path / "data", size=64), np.random.default_rng(0)
     for split, count in [("train", 200), ("test", 60)]:
         shutil.rmtree(root / f"{split}A")
         for i in range(count):
@@ -95,12 +99,12 @@ def test_recompressed_copies_are_found_and_look_alikes_are_not(draw, tmp_path):
     trained = load(root)["train"]["source"].names[:5]
     for i, name in enumerate(trained):
         Image.open(root / "trainA" / name).save(root / f"testA/copy{i}.jpg", quality=85)
-    assert load(root)["test"]["source"].duplicates == tuple(f"copy{i}.jpg" for i in range(5))
+    assert duplicates(load(root)["test"]["source"]) == tuple(f"copy{i}.jpg" for i in range(5))
     (root / "valA").mkdir()  # one search serves both splits, whose names may be the same
     (root / "testA/copy0.jpg").rename(root / "valA/1.jpg")
     (root / "testA/0.png").rename(root / "valA/copy1.png")
     dataset = load(root)
-    assert dataset["val"]["source"].duplicates == ("1.jpg",) and len(dataset["test"]["source"].duplicates) == 4
+    assert duplicates(dataset["val"]["source"]) == ("1.jpg",) and len(duplicates(dataset["test"]["source"])) == 4
 
 
 def test_large_subfolders_are_trained_on_and_every_class_is_held_out(tmp_path):
@@ -121,4 +125,5 @@ def test_images_that_share_only_their_gaps_are_no_copies(tmp_path):
     def draw(rng, *_):
         return np.where(np.arange(16)[:, None, None] % 8 == rng.integers(8), np.nan, rng.normal(300, 5, (16, 16, 1)))
 
-    assert load(make_floats(tmp_path / "data", draw, draw, train=16, test=12))["test"]["source"].duplicates == ()
+    root = make_floats(tmp_path / "data", draw, draw, train=16, test=12)
+    assert duplicates(load(root)["test"]["source"]) == ()
