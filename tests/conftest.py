@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from stochflow import metrics, train, vae
 from stochflow.latents import Latents
 from stochflow.pretrained import lpips, weights
-from stochflow.run import fine_tuning
+from stochflow.run import fine_tuning, training
 from stochflow.scores import features
 
 ROOT = Path(__file__).parent.parent
@@ -29,6 +29,13 @@ def isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setenv("STOCHFLOW_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def no_loss_plot(request, monkeypatch):
+    """Drawing loss.png takes a third of a tiny training, so only the tests that are marked `loss_plot` do."""
+    if not request.node.get_closest_marker("loss_plot"):
+        monkeypatch.setattr(training, "draw_losses", lambda *_: None)
 
 
 def save_png(path, array):

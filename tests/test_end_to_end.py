@@ -139,34 +139,3 @@ def test_the_forking_guide_works_as_written(tmp_path):
     exec(vectors, found := {})
     torch.testing.assert_close(found["moved"].mean(0), found["targets"].mean(0), atol=0.25, rtol=0)
     torch.testing.assert_close(found["moved"].std(0), found["targets"].std(0), atol=0.1, rtol=0)
-
-
-@pytest.mark.slow
-def test_the_forking_guides_diffs_add_options_a_loss_term_and_an_input(tmp_path):
-    course.main(["fork", "--only", "4"])
-    guide = (ROOT / "docs/forking.md").read_text()
-    diffs = "".join(re.findall(r"```diff\n(.*?)```", guide, re.S))
-    for hunk in re.split(r"^--- ", diffs, flags=re.M)[1:]:
-        name, *lines = hunk.splitlines()
-        before, after = ("".join(f"{line[1:]}\n" for line in lines if line[0] != mark) for mark in "+-")
-        path = tmp_path / "fork" / name
-        assert path.read_text().count(before) == 1, hunk
-        path.write_text(path.read_text().replace(before, after))
-
-    def in_fork(*command):
-        result = call(sys.executable, *command, cwd="fork")
-        assert result.returncode == 0, result.stderr[-3000:]
-
-    training, sampling = (line.split()[1:] for line in re.findall(r"^python .*", guide, re.M)[2:])
-    in_fork(*training, *TINY)
-    in_fork(*training, *TINY, "--direction", 0, "--out", "without")
-    in_fork(*sampling)
-    in_fork(*sampling, "--until", 1, "--out", "whole")
-    run = tmp_path / "fork/runs/fork"
-    assert json.loads((run / "options.json").read_text())["direction"] == 0.5
-    assert json.loads((run / "test/sampling.json").read_text())["until"] == 0.5
-    assert contents(run / "test/generated") != contents(tmp_path / "fork/whole/generated")
-    ours, without = (torch.load(own / "checkpoint.pt", weights_only=True) for own in (run, tmp_path / "fork/without"))
-    assert "source.weight" in ours["ema"] and not ours["losses"].allclose(without["losses"], rtol=0.01)
-    with pytest.raises(UserError, match="the option direction, which this code lacks"):
-        sample.load(run)

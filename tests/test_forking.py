@@ -33,7 +33,7 @@ def test_an_option_a_loss_term_and_a_second_input_work_as_written(tmp_path):
     training, sampling = (line.split()[1:] for line in re.findall(r"^python .*", guide, re.M))
     call(*training, *TINY)
     call(*training, *TINY, "--direction", "0", "--out", "runs/without")
-    call(*sampling)
+    call(*sampling, "--animate")
     call(*sampling, "--until", "0", "--out", "still")
 
     ours, without = (torch.load(fork / f"runs/{name}/checkpoint.pt") for name in ("fork", "without"))
