@@ -35,10 +35,10 @@ def on_paths(x0: Tensor, x1: Tensor, label: Tensor, config: Config, _: bool) -> 
     return x_t, t, label, slope, config.gamma_scale * z  # the labs use a scale of 0 or 1
 
 
-def fit(draw: Callable[[], tuple[Tensor, Tensor]], a: float, steps: int = 1500) -> interpolants.Model:
+def fit(draw: Callable[[], tuple[Tensor, Tensor]], a: float, steps: int = 3000) -> interpolants.Model:
     """A small network, trained on the batches (x0, x1) that `draw` gives."""
     model, batches = Network(draw()[0].shape[1]), (draw() for _ in range(steps))
-    config = Config(gamma_scale=a, steps=steps, lr=0.01, weight_decay=0)
+    config = Config(gamma_scale=a, steps=steps, lr=0.003, weight_decay=0)
     *_, (_, _, ema) = train.training_loop(model, batches, config, make_noisy=on_paths)
     return ema
 
