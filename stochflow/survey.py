@@ -2,6 +2,7 @@
 hours into a run. The survey keeps a few facts about each, and no pixels.
 """
 
+import json
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -101,11 +102,11 @@ def examine(jobs: Sequence[Job], cached: bool = True) -> list[Item]:
     if cached and all(item.files for item, _ in jobs):
         recipes = [asdict(recipe) for recipe in dict.fromkeys(recipe for _, recipe in jobs)]
         few = [facts_of(job) for job in jobs[:: len(jobs) // 4 + 1] if not is_large(job)]  # a change of code counts too
-        key = digest("facts", [(stamp(item), item.header) for item, _ in jobs], recipes, few)
-        facts = storage.cached("surveys", key, lambda: all_facts(jobs))
+        key = digest("json", [(stamp(item), item.header) for item, _ in jobs], recipes, few)
+        facts = json.loads(storage.cached("surveys", key, lambda: json.dumps(all_facts(jobs))))  # text loads fastest
     else:
         facts = all_facts(jobs)
-    return [replace(item, **own) for (item, _), own in zip(jobs, facts, strict=True)]
+    return [replace(item, **own | {"shape": tuple(own["shape"])}) for (item, _), own in zip(jobs, facts, strict=True)]
 
 
 def common_kind(items: Sequence[Item], recipe: Recipe, side: str = "") -> tuple[int, str]:

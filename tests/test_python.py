@@ -161,7 +161,9 @@ def test_a_saved_flow_loads_samples_and_resumes_and_overwrites_nothing(tmp_path)
 
 
 @pytest.mark.parametrize("out", ["run", None])
-def test_an_interruption_never_exits_and_keeps_what_has_a_folder(out, tmp_path):
+def test_an_interruption_never_exits_and_keeps_what_has_a_folder(out, tmp_path, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore Ctrl-C
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with (
         register_optimizer_step_post_hook(lambda *_: signal.raise_signal(signal.SIGINT)),
         pytest.raises(KeyboardInterrupt),

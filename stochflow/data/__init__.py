@@ -6,11 +6,13 @@ Images keep their units, depth and bands. Throughout the package, a "side" is "s
 
 import math
 import os
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -24,6 +26,7 @@ from stochflow.hashing import digest
 from stochflow.pixels import summarise
 
 VALUES_PER_BATCH = 2**20  # when a whole set is streamed
+WORTH_THREADS = 1e-3  # seconds for one image. Quicker work is mostly Python's, which threads only slow down.
 
 
 @dataclass(frozen=True)
@@ -321,10 +324,15 @@ def label_numbers(items: Iterable[Item], classes: Sequence[str]) -> Tensor:
 
 
 def in_parallel(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    """Map a function over the items in threads. Decoders let go of Python's lock, so they read files at once."""
-    workers = min(8, os.cpu_count() or 1, len(items))
-    if workers <= 1:
-        return [function(item) for item in items]
-    shares = [items[len(items) * i // workers : len(items) * (i + 1) // workers] for i in range(workers)]
+    """Map a function over the items, in threads if the first one takes long enough for those to pay.
+
+    Decoders let go of Python's lock, so they read files at once.
+    """
+    began = time.perf_counter()
+    first, rest = list(map(function, items[:1])), items[1:]
+    workers = min(8, os.cpu_count() or 1, len(rest))
+    if workers <= 1 or time.perf_counter() - began < WORTH_THREADS:
+        return first + list(map(function, rest))
+    shares = [rest[len(rest) * i // workers : len(rest) * (i + 1) // workers] for i in range(workers)]
     with ThreadPoolExecutor(workers) as pool:
-        return [result for results in pool.map(lambda share: list(map(function, share)), shares) for result in results]
+        return first + list(chain.from_iterable(pool.map(lambda share: list(map(function, share)), shares)))
