@@ -16,15 +16,29 @@ MOST_UNTAGGED_BANDS = 4  # more pages than this are as likely to be slices
 BAND_AXES = "CSE"  # channels, samples of a pixel, wavelengths
 
 
-class Header(NamedTuple):
-    """A file's shape. `slices` is None for a single image. `pixel_size` is a pixel's height and width in metres."""
+class Grid(NamedTuple):
+    """Where the pixels of a decoded image lie: on a map, or in a patient's body."""
 
-    slices: int | None
+    system: str  # a map's coordinate system, such as "EPSG:32633"; or "RAS" for a body, in millimetres
+    origin: tuple[float, ...]  # the centre of the top left pixel, in the first slice
+    down: tuple[float, ...]  # the step from one row to the next
+    right: tuple[float, ...]  # the step from one column to the next
+    onward: tuple[float, ...] | None = None  # the step from one slice to the next
+
+
+class Header(NamedTuple):
+    """What a file says of itself. Whatever it does not say is None or empty."""
+
+    slices: int | None  # None for a single image
     height: int
     width: int
     bands: int
-    pixel_size: tuple[float, float] | None = None
+    pixel_size: tuple[float, float] | None = None  # a pixel's height and width in metres
     continues: bool = False  # its image begins in another file, which gives the same pixels
+    grid: Grid | None = None
+    band_names: tuple[str, ...] | None = None  # one for each band
+    patient: str = ""  # identifies the patient, or else the series. It must never be stored or printed.
+    aside: str = ""  # why the file is no image to learn from, as in "a CT scout"
 
 
 class Opened(NamedTuple):
