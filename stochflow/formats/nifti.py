@@ -10,7 +10,7 @@ import numpy as np
 from stochflow.cli import need
 from stochflow.formats import packed
 from stochflow.formats.arrays import calibrated, from_chunks
-from stochflow.formats.headers import Opened, header_of, pixel_size
+from stochflow.formats.headers import Grid, Opened, header_of, pixel_size
 from stochflow.formats.planes import slice_axes, stored_chunks
 
 METRES = {1: 1, 2: 1e-3, 3: 1e-6}  # by the code of the unit
@@ -28,8 +28,36 @@ def read_fields(path: Path) -> tuple[Any, tuple[int, ...]]:
             shape = fields.get_data_shape()
             if len(shape) < 2 or math.prod(shape[5:]) > 1:
                 raise ValueError(f"its shape {shape} is neither an image nor a volume")
+            repair_qform(fields)
             return fields, (*shape, 1, 1, 1)[:5]
     raise ValueError("not an image, or not of the kind that its name says")
+
+
+def repair_qform(fields: Any) -> None:
+    """Mend the faults in a header that other programs overlook, and for which nibabel would compute no qform."""
+    fields["pixdim"][0] = -1 if fields["pixdim"][0] < 0 else 1  # the direction of z, which many programs leave at 0
+    fields["pixdim"][1:4] = np.abs(fields["pixdim"][1:4])
+    try:
+        fields.get_qform_quaternion()
+    except ValueError:  # it is no rotation
+        fields["qform_code"] = 0
+
+
+def find_grid(fields: Any, shape: tuple[int, ...]) -> Grid | None:
+    """Where the decoded pixels lie, by the sform or else the qform. An affine without a unit is in millimetres.
+
+    Several volumes in one file have no step `onward`, because their slices start again with each volume.
+    """
+    if not fields["sform_code"] and not fields["qform_code"]:
+        return None
+    millimetres = 1000 * METRES.get(int(fields["xyzt_units"]) % 8, 1e-3)
+    affine = millimetres * fields.get_best_affine()[:3]
+    x, y, z, corner = affine.T
+    if not np.isfinite(affine).all() or not np.cross(x, y).any():
+        return None
+    top_left = corner + (shape[1] - 1) * y
+    onward = tuple(z.tolist()) if shape[2] > 1 and shape[3] == 1 and z.any() else None
+    return Grid("RAS", tuple(top_left.tolist()), tuple((-y).tolist()), tuple(x.tolist()), onward)
 
 
 def open_nifti(path: Path, pages: str | None) -> Opened:
@@ -37,7 +65,7 @@ def open_nifti(path: Path, pages: str | None) -> Opened:
     (fields, shape), contents = read_fields(path), packed.unpacking_once(path)
     dtype, (slope, intercept) = fields.get_data_dtype(), fields.get_slope_inter()
     size = pixel_size(fields["pixdim"][2], fields["pixdim"][1], METRES.get(int(fields["xyzt_units"]) % 8, 0))
-    header = header_of(shape, "XYZTC")._replace(pixel_size=size)
+    header = header_of(shape, "XYZTC")._replace(pixel_size=size, grid=find_grid(fields, shape))
     header = header._replace(bands=3) if dtype.names else header
     offset = max(fields.get_data_offset(), fields.single_vox_offset)
 
