@@ -89,9 +89,9 @@ def test_fits_cubes_ask_and_keep_their_third_axis():
 
 
 def test_a_fits_file_without_one_image_is_refused():
-    fits.HDUList([fits.PrimaryHDU(), *(fits.ImageHDU(noise(4, 4), name="SCI") for _ in "12")]).writeto("chips.fits")
+    fits.HDUList([fits.PrimaryHDU(), *(fits.ImageHDU(noise(4, 4), name=name) for name in "QU")]).writeto("two.fits")
     fits.writeto("spectrum.fits", noise(9))
-    for name, cause in {"chips.fits": "several images", "spectrum.fits": "no image"}.items():
+    for name, cause in {"two.fits": "several images", "spectrum.fits": "no image"}.items():
         with pytest.raises(UserError, match=cause):
             header(Path(name))
 

@@ -16,7 +16,7 @@ from threading import Lock
 import numpy as np
 
 from stochflow import UserError
-from stochflow.formats import dicom, fits, gdal, nifti, npy, pictures, tiff, tiff_output
+from stochflow.formats import dicom, fits, fits_output, gdal, nifti, npy, pictures, tiff, tiff_output
 from stochflow.formats.arrays import as_numbers, check_bands, pick_bands, with_nan
 from stochflow.formats.headers import MAX_BANDS, MAX_PIXELS, MAX_VALUES, Header, Opened, check_size
 from stochflow.formats.names import JPEG, SUFFIXES, advice, format_of, is_image, is_sidecar, sidecars, stem
@@ -36,7 +36,7 @@ FORMATS: dict[str, tuple[Reader, Writer | None]] = {
     "npy": (npy.open_npy, None),
     "tiff": (tiff.open_tiff, tiff_output.write_like_tiff),
     "jpeg2000": (gdal.open_jpeg2000, tiff_output.write_like_jpeg2000),
-    "fits": (fits.open_fits, fits.write_fits),
+    "fits": (fits.open_fits, fits_output.write_fits),
     "nifti": (nifti.open_nifti, nifti.write_nifti),
     "dicom": (dicom.open_dicom, tiff_output.write_like_dicom),
 }
