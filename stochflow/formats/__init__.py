@@ -110,7 +110,8 @@ def write_image(folder: Path, name: str, image: np.ndarray, like: Path | None = 
 def open_file(path: Path, pages: str | None) -> Opened:
     if pages not in (None, "bands", "slices"):
         raise ValueError(f'pages is "bands" or "slices", not {pages!r}')
-    file = FORMATS[format_of(path) or "picture"][0](path, pages)
+    kind = "dicom" if path.name.upper() == "DICOMDIR" else format_of(path)  # a disc's index is listed as no image
+    file = FORMATS[kind or "picture"][0](path, pages)
     check_size(file.header.height, file.header.width, 1)
     check_size(1, 1, file.header.bands)
     return file
