@@ -6,14 +6,29 @@ This runs the students' code with your permissions, and is no sandbox. Use a con
 """
 
 import csv
+import importlib
 import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from course.exercises import EXERCISES, SECONDS
-from course.isolated import verdict
+from course.exercises import EXERCISES, ROOT, SECONDS
+from course.isolated import marker_error, verdict
 from stochflow import UserError, cli, config, storage
+
+
+def require_working_checks(seconds: float) -> None:
+    """Mark the repository's own code first. A check that it fails would cost every student a mark."""
+    cli.need("pytest", "marking")
+    try:
+        importlib.import_module("course.test_marks")
+    except Exception as error:
+        raise marker_error(repr(error)) from error
+    for number in EXERCISES:
+        found = verdict(ROOT, number, seconds)
+        if found != "passed":
+            cure = "Raise --seconds." if found == "out of time" else "Make `python -m pytest course` pass here."
+            raise UserError(f"this repository's own code loses exercise {number} ({found}). Nothing was marked. {cure}")
 
 
 def marks(submission: Path, seconds: float) -> list[int | str]:
@@ -41,6 +56,7 @@ def main(argv: Sequence[str]) -> None:
         raise UserError(f"{args.out} exists, and may hold earlier marks. Move it, or choose another --out.")
     if missing := [path for path in args.submissions if not path.exists()]:
         raise UserError(f"there is no submission {missing[0]}. Check the path.")
+    require_working_checks(args.seconds)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     folders = dict.fromkeys(Path(os.path.normpath(path.absolute())) for path in args.submissions)
     shared = os.path.commonpath([folder.parent for folder in folders])

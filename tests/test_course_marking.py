@@ -164,6 +164,35 @@ def test_marks_are_never_lost_or_half_written(monkeypatch, tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize(("module", "cure"), [("pytest", "pip install pytest"), ("course.test_marks", "pytest course")])
+def test_a_marker_that_cannot_import_its_checks_gives_no_marks(module, cure, monkeypatch, all_pass):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(UserError, match=cure):
+        course.main(["mark", str(submit("ada")), "--out", "marks.csv"])
+    assert not Path("marks.csv").exists()
+
+
+@pytest.mark.parametrize(("found", "cure"), [("failed", "pytest course"), ("out of time", "--seconds")])
+def test_a_check_that_the_real_code_fails_gives_no_marks(found, cure, monkeypatch):
+    monkeypatch.setattr(mark, "verdict", lambda _, number, __: found if number == "4.1" else "passed")
+    with pytest.raises(UserError, match=rf"exercise 4\.1.*{cure}"):
+        course.main(["mark", str(submit("ada")), "--out", "marks.csv"])
+    assert not Path("marks.csv").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["del test_1_1", "del interpolants.beta"])
+def test_a_failure_before_the_students_code_is_one_line_and_no_mark(fault, tmp_path):
+    course.main(["teacher"])
+    shutil.copytree(submit("ada"), "teacher", dirs_exist_ok=True)
+    shutil.copy(ROOT / "README.md", "teacher")
+    append(tmp_path / "teacher/course/test_marks.py", f"{fault}\n")
+    command = [sys.executable, "-m", "course", "mark", "../ada", "--out", "../marks.csv"]
+    result = subprocess.run(command, cwd="teacher", capture_output=True, text=True)
+    assert result.returncode == 1 and re.fullmatch(r"error: the checks cannot start: Attribute.*\n", result.stderr)
+    assert not Path("marks.csv").exists()
+
+
 def test_a_handout_cannot_mark_others():
     course.main(["copy"])
     command = [sys.executable, "-m", "course", "mark", ".", "--out", "marks.csv"]
