@@ -10,6 +10,7 @@ from stochflow.formats.headers import pixel_size
 METRES = {"km": 1e3, "m": 1, "meter": 1, "cm": 1e-2, "mm": 1e-3, "nm": 1e-9, "pm": 1e-12, "å": 1e-10, "\\u00c5": 1e-10}
 METRES |= dict.fromkeys(["um", "\u00b5m", "\u03bcm", "\\u00b5m", "micron", "microns", "micrometer"], 1e-6)
 IMAGEJ_POLYNOMIALS, IMAGEJ_UNCALIBRATED = (0, 1, 2, 3), 20  # the numbers of its calibration functions
+PER_CENTIMETRE = 3  # a value of TIFF's ResolutionUnit
 
 
 def ome_pixels(file: Any) -> dict[str, str]:
@@ -28,6 +29,8 @@ def stated_pixel_size(file: Any) -> tuple[float, float] | None:
         sizes = [1 / per_unit if per_unit else 0 for per_unit in file.pages.first.resolution[::-1]]
         unit = file.imagej_metadata.get("unit")
         units = [file.imagej_metadata.get("yunit", unit), unit]
+        if unit and file.pages.first.resolutionunit == PER_CENTIMETRE:  # Micro-Manager writes this beside unit=um
+            units = ["cm", "cm"]
     else:
         return None
     return pixel_size(*(size * METRES.get(str(unit).lower(), 0) for size, unit in zip(sizes, units, strict=True)))
