@@ -29,7 +29,8 @@ def open_picture(path: Path, pages: str | None) -> Opened:
         if getattr(file, "is_animated", False) and file.format != "MPO":  # MPO: a camera's JPEG with previews
             raise ValueError("it is an animation; save each frame as a file")
         deep = file.format == "PNG" and ";16" in str(file.tile[0].args)
-        gray = file.mode in ("1", "L", "LA", "I;16") or (deep and "LA" in str(file.tile[0].args))
+        deep_gray = deep and "LA" in str(file.tile[0].args)  # which Pillow calls RGBA
+        gray = file.mode in ("1", "L", "LA", "I;16") or deep_gray or has_gray_palette(file)
         turned = Image.Image.getexif(file).get(ORIENTATION) in (5, 6, 7, 8)  # a PNG's own method decodes the pixels
         header = Header(None, *(file.size if turned else file.size[::-1]), 1 if gray else 3)
 
@@ -50,6 +51,15 @@ def open_picture(path: Path, pages: str | None) -> Opened:
             return upright(pixels(file, "P"), file.getexif().get(ORIENTATION, 1)).copy()
 
     return Opened(header, read, read_indices=read_indices if file.mode == "P" else None)
+
+
+def has_gray_palette(file: Image.Image) -> bool:
+    """Does the picture take its colours from a palette that holds only grays? No pixel is decoded."""
+    if file.mode != "P" or file.palette is None:
+        return False
+    layout, entries = file.palette.getdata()  # such as RGB or BGRX
+    colours = np.frombuffer(bytes(entries), np.uint8).reshape(-1, len(layout))[:, :3]
+    return bool((colours == colours[:, :1]).all())
 
 
 def pixels(file: Image.Image, mode: str) -> np.ndarray:

@@ -88,7 +88,7 @@ def open_tiff(path: Path, pages: str | None) -> Opened:
         masks = [other for other in file.series[1:] if other.keyframe.is_mask and other.shape == stored[1:3]]
         orientation, nodata = page.tags.valueof(ORIENTATION, 1), page.tags.valueof(GDAL_NODATA)
         one_page = stored.slices is None and stored.bands == page.samplesperpixel
-        alpha, palette = alpha_tag(page) if one_page else None, page.colormap if colours == "PALETTE" else None
+        alpha, palette = alpha_tag(page) if one_page else None, palette_table(page) if colours == "PALETTE" else None
         read_stored = slice_reader(path, file, axes)
     raster = raster if one_page else None
     usual_type = page.dtype.kind in "ui" or page.dtype.name in ("float32", "float64")  # GDAL would change another
@@ -114,7 +114,9 @@ def open_tiff(path: Path, pages: str | None) -> Opened:
     def read_indices() -> np.ndarray:
         return upright(read_stored(0)[..., :1], orientation).copy()
 
-    bands = 3 if colours in ("PALETTE", "SEPARATED") else stored.bands - bool(alpha and not alpha.doubtful)
+    bands = 3 if colours == "SEPARATED" else stored.bands - bool(alpha and not alpha.doubtful)
+    if palette is not None:
+        bands = palette.shape[1]
     header = stored._replace(bands=bands, pixel_size=size, continues=continues)
     if orientation in (5, 6, 7, 8):
         header = header._replace(height=stored.width, width=stored.height, pixel_size=size and size[::-1])
@@ -178,6 +180,15 @@ def colour_model(file: Any, page: Any) -> str:
     return "PLAIN" if file.is_imagej or file.is_lsm else model  # a microscope's lookup table is only for display
 
 
+def palette_table(page: Any) -> np.ndarray:
+    """What each index shows: a row of 8-bit RGB, or a row of one level if the whole palette is gray."""
+    table = page.colormap.T
+    eight_bit = (table >> 8 if table.max() > 255 else table).astype(np.uint8)  # the file keeps them in 16 bits
+    if (eight_bit != eight_bit[:, :1]).any():
+        return eight_bit
+    return table[:, :1] if page.bitspersample > 8 else eight_bit[:, :1]
+
+
 def to_gray_or_rgb(image: np.ndarray, model: str, white: int, palette: Any) -> np.ndarray:
     """Convert stored samples from a colour model other than PLAIN. It may overwrite them."""
     if model == "MINISWHITE":
@@ -186,14 +197,13 @@ def to_gray_or_rgb(image: np.ndarray, model: str, white: int, palette: Any) -> n
             return ~image
         np.subtract(white, values, out=values)
         return image
-    values, shape = np.ma.getdata(image), (*image.shape[:2], 3)
+    values, size = np.ma.getdata(image), image.shape[:2]
     if model == "PALETTE":
-        table = (palette.T >> (8 if palette.max() > 255 else 0)).astype(np.uint8)  # 8-bit colours, kept in 16 bits
-        rgb = from_chunks(shape, lambda rows: table[values[rows, :, 0].astype(np.uint16)])
+        shown = from_chunks((*size, palette.shape[1]), lambda rows: palette[values[rows, :, 0].astype(np.uint16)])
     else:
-        rgb = from_chunks(shape, lambda rows: light_left(values[rows], white))
+        shown = from_chunks((*size, 3), lambda rows: light_left(values[rows], white))
     used = image[..., : 1 if model == "PALETTE" else 4]
-    return with_mask(rgb, lambda rows: np.atleast_3d(np.ma.getmaskarray(used[rows]).any(axis=2)))
+    return with_mask(shown, lambda rows: np.atleast_3d(np.ma.getmaskarray(used[rows]).any(axis=2)))
 
 
 def light_left(cmyk: np.ndarray, white: int) -> np.ndarray:
