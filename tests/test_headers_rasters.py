@@ -52,3 +52,59 @@ def test_a_palette_is_one_channel_if_it_is_gray_and_keeps_its_indices(suffix, la
     if suffix in (".png", ".gif"):
         picture.save(path, transparency=1)
         assert_same(np.isnan(read_image(path)), np.dstack([indices == 1] * bands))
+
+
+def save_ome_planes(stacks, holder):
+    """A file for each plane of each stack. The file `holder` has the XML, and all others only point to it."""
+    images = ""
+    for s, stack in enumerate(stacks):
+        link = '<TiffData FirstZ="{1}" PlaneCount="1"><UUID FileName="{0}{1}.tif">urn:uuid:{0}{1}</UUID></TiffData>'
+        sizes = f'DimensionOrder="XYZCT" Type="uint16" SizeX="6" SizeY="8" SizeC="1" SizeZ="{len(stack)}" SizeT="1"'
+        images += f"<Image><Pixels {sizes}>{''.join(link.format(s, z) for z in range(len(stack)))}</Pixels></Image>"
+    xml = '<OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" UUID="urn:uuid:{}">{}</OME>'
+    Path(holder).write_text(xml.format("companion", images))
+    for s, z in np.ndindex(stacks.shape[:2]):
+        content = images if holder == f"{s}{z}.tif" else f'<BinaryOnly MetadataFile="{holder}"/>'
+        tifffile.imwrite(f"{s}{z}.tif", stacks[s, z], description=xml.format(f"{s}{z}", content), metadata=None)
+
+
+@pytest.mark.parametrize(("holder", "count"), [("00.tif", 1), ("02.tif", 1), ("a.companion.ome", 2), ("00.tif", 2)])
+def test_a_stack_in_many_files_begins_in_one_of_them(holder, count, caplog):
+    stacks = noise(count, 3, 8, 6)
+    save_ome_planes(stacks, holder)
+    for s, z in np.ndindex(count, 3):
+        path = Path(f"{s}{z}.tif")
+        assert header(path).continues == (z > 0)
+        assert_same(read_image(path)[..., 0], stacks[s])
+    assert header(write_image(HERE, "b", stacks[0, ..., None], Path("00.tif"))).slices == 3
+    assert is_sidecar(Path("a.companion.ome")) and not caplog.text
+
+
+def test_a_plane_whose_xml_is_elsewhere_stands_alone():
+    save_ome_planes(noise(1, 3, 8, 6), "00.tif")
+    Path("00.tif").unlink()
+    assert not header(Path("01.tif")).continues
+    assert_same(read_image("01.tif")[..., 0], noise(3, 8, 6)[1])
+
+
+def test_a_slides_thumbnail_may_be_as_large_as_the_slide():
+    image = noise(32, 32, 3, dtype="uint8")
+    with tifffile.TiffWriter("a.svs") as file:
+        file.write(image, tile=(16, 16), description="Aperio Image Library\nbase", metadata=None)
+        file.write(255 - image, description="Aperio Image Library\nthumbnail", metadata=None)
+    assert_same(read_image("a.svs"), image)
+
+
+@pytest.mark.parametrize("names", [["slide", "thumbnail"], ["label image", "slide", "Macro"], ["slide", "Image1"]])
+def test_a_pyramid_is_read_without_its_small_pictures(names, caplog):
+    image, path = noise(32, 48, 3, dtype="uint8"), Path("a.ome.tif")
+    with tifffile.TiffWriter(path) as file:
+        for name in names:
+            if name == "slide":
+                file.write(image, subifds=1, metadata={"PhysicalSizeX": 2, "PhysicalSizeY": 2})
+                file.write(image[::2, ::2], subfiletype=1)
+            else:
+                file.write(image[:8, :8], metadata={"Name": name})
+    assert_same(read_image(path), image)
+    assert header(write_image(HERE, "b", image, path)).pixel_size == pytest.approx((2e-6, 2e-6))
+    assert not caplog.text

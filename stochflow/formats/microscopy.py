@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from stochflow.formats import ome
 from stochflow.formats.headers import pixel_size
 
 # In lower case. Inches are left out: ImageJ takes them from any picture's print resolution.
@@ -13,16 +14,10 @@ IMAGEJ_POLYNOMIALS, IMAGEJ_UNCALIBRATED = (0, 1, 2, 3), 20  # the numbers of its
 PER_CENTIMETRE = 3  # a value of TIFF's ResolutionUnit
 
 
-def ome_pixels(file: Any) -> dict[str, str]:
-    """The attributes of an OME-TIFF's Pixels element, such as PhysicalSizeX and DimensionOrder."""
-    pixels = ElementTree.fromstring(file.ome_metadata).find(".//{*}Pixels")
-    return {} if pixels is None else pixels.attrib
-
-
 def stated_pixel_size(file: Any) -> tuple[float, float] | None:
     """The height and width of a stored pixel in metres, if ImageJ's or OME's metadata gives them with a unit."""
     if file.series[0].kind == "ome":
-        pixels = ome_pixels(file)
+        pixels = ome.pixels_element(file)
         sizes = [float(pixels.get(f"PhysicalSize{axis}", 0)) for axis in "YX"]
         units = [pixels.get(f"PhysicalSize{axis}Unit", "um") for axis in "YX"]
     elif file.is_imagej and "XResolution" in file.pages.first.tags:
@@ -46,13 +41,23 @@ def imagej_calibration(file: Any) -> list[float]:
     return [float(metadata.get(f"c{power}", 0)) for power in range(metadata["cf"] + 2)]
 
 
+def is_further_image(other: Any, main: Any) -> bool:
+    """Is a file's later series an image of its own, and not a thumbnail, label, mask or overview of the first?"""
+    if other.keyframe.is_reduced or other.keyframe.is_mask or ome.ASSOCIATED.fullmatch(other.name):
+        return False
+    if main.kind != "ome":
+        return other.shape == main.shape
+    smaller = other.keyframe.imagewidth < main.keyframe.imagewidth
+    return not (smaller and main.is_pyramidal and not other.is_pyramidal)  # converters often leave them unnamed
+
+
 def require_whole(file: Any) -> None:
-    """Refuse a microscope's file that would otherwise be read in part, or with zeros for what is missing."""
+    """Refuse a file that would otherwise be read in part, or with zeros for what is missing."""
     series = file.series[0]
     if file.is_imagej and not file.is_ome and series.kind != "imagej" and file.imagej_metadata.get("images", 1) > 1:
         raise ValueError("it has fewer images than its ImageJ header says; it may be truncated")
-    if series.kind == "ome" and len(file.series) > 1:
-        raise ValueError(f"it holds {len(file.series)} images; save each as a file")
+    if further := sum(is_further_image(other, series) for other in file.series[1:]):
+        raise ValueError(f"it holds {further + 1} images; save each as a file")
     if series.kind == "ome" and any(page is None for page in series):
         named = {uuid.get("FileName") for uuid in ElementTree.fromstring(file.ome_metadata).iterfind(".//{*}UUID")}
         if absent := sorted(name for name in named if name and not Path(file.filehandle.dirname, name).exists()):

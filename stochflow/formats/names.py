@@ -16,8 +16,9 @@ ENDINGS = {
 }
 FORMAT_OF_SUFFIX = {suffix: kind for kind, suffixes in ENDINGS.items() for suffix in suffixes}
 SUFFIXES = set(FORMAT_OF_SUFFIX)
-WORLD_FILES = (".tfw", ".tifw", ".tiffw", ".j2w", ".wld")  # six numbers that place a raster on the ground
-SIDECARS = (".msk", ".ovr", ".aux", ".aux.xml", ".prj", ".rpb", "_rpc.txt", ".pgw", ".jgw", *WORLD_FILES)
+# A world file is six numbers that place a raster on the ground.
+WORLD_FILES = (".tfw", ".tifw", ".tiffw", ".j2w", ".wld", ".pgw", ".jgw")
+SIDECARS = (".msk", ".ovr", ".aux", ".aux.xml", ".prj", ".rpb", "_rpc.txt", ".companion.ome", *WORLD_FILES)
 ADVICE = {
     ".zip .tar .tgz .gz .bz2 .xz .zst .7z .rar": "Unpack it first.",
     ".czi .nd2 .lif .oib .oif .oir .vsi .ims .zvi .dv .mrxs .ndpi .scn": "Export it as OME-TIFF, with Fiji or QuPath.",

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stochflow.cli import need
-from stochflow.formats import gdal, microscopy
+from stochflow.formats import gdal, microscopy, ome
 from stochflow.formats.alpha import AlphaTag, measured_bands
 from stochflow.formats.arrays import calibrated, from_chunks, pick_bands, upright, with_mask, without_value
 from stochflow.formats.headers import (
@@ -38,9 +38,11 @@ logging.getLogger("tifffile").addFilter(lambda record: not any(text in record.ge
 
 
 def tiff_file(path: Path) -> Any:
-    """A tifffile.TiffFile whose first series is the file's whole content."""
+    """A tifffile.TiffFile whose first series is the file's main image, with any planes that other files hold."""
     tifffile = need("tifffile", "TIFF")
     with tifffile.TiffFile(path) as file:
+        if xml := ome.main_xml(file):
+            return tifffile.TiffFile(path, omexml=xml)
         alike = [series for series in file.series if series.shape == file.series[0].shape]
         if len(alike) > 1 and all(series.kind == "shaped" and len(series) == 1 for series in alike):
             return tifffile.TiffFile(path, is_shaped=False)  # a stack that was written page by page
@@ -75,12 +77,11 @@ def open_tiff(path: Path, pages: str | None) -> Opened:
     with tiff_file(path) as file:
         series, page = file.series[0], file.series[0].keyframe
         microscopy.require_whole(file)
-        if sum(not other.keyframe.subfiletype and other.shape == series.shape for other in file.series) > 1:
-            raise ValueError("it holds several images; save each as a file")
         if max(np.add(page.dataoffsets, page.databytecounts)) > page.parent.filehandle.size:
             raise ValueError("the file is truncated")
         axes, colours, raster = name_axes(series, pages), colour_model(file, page), find_raster(path, page)
-        continues = series.kind == "ome" and series[0].parent is not file  # one image may span several files
+        first = series[0] if series.kind in ("ome", "mmstack") else None  # these may span several files
+        continues = first is not None and first.parent is not file
         stored, calibration = header_of(series.shape, axes), microscopy.imagej_calibration(file)
         if file.is_shaped and series.kind == "shaped" and file.shaped_metadata[0].get("stack"):
             stored = stored._replace(slices=stored.slices or 1)
@@ -102,7 +103,7 @@ def open_tiff(path: Path, pages: str | None) -> Opened:
         elif nodata is not None:
             image = without_value(image, float(nodata))
         for mask in masks:  # GDAL's other way to mark no-data
-            image = with_mask(image, (reopened(file, mask.asarray) == 0)[..., None].__getitem__)
+            image = with_mask(image, (reopened({file}, mask.asarray) == 0)[..., None].__getitem__)
         if colours != "PLAIN":
             image = to_gray_or_rgb(image, colours, white_level(page), palette)
         elif calibration:
@@ -124,10 +125,12 @@ def open_tiff(path: Path, pages: str | None) -> Opened:
     return Opened(header, read, partial(read, 0) if by_gdal else None, read_indices if indexed else None)
 
 
-def reopened(file: Any, read: Callable[[], np.ndarray]) -> np.ndarray:
-    """Decode from a closed TiffFile, without parsing its pages again."""
-    file.filehandle.open()
-    with closing(file.filehandle):
+def reopened(files: set[Any], read: Callable[[], np.ndarray]) -> np.ndarray:
+    """Decode from closed TiffFiles, without parsing their pages again."""
+    with ExitStack() as stack:
+        for file in files:
+            file.filehandle.open()
+            stack.callback(file.filehandle.close)
         return read()
 
 
@@ -136,14 +139,14 @@ def slice_reader(path: Path, file: Any, axes: str) -> Callable[[int], np.ndarray
     series, page = file.series[0], file.series[0].keyframe
     shape, header = series.shape, header_of(series.shape, axes)
     if header.slices is None:
-        return lambda _: to_hwc(reopened(file, series.asarray), axes)
+        return lambda _: to_hwc(reopened({file, page.parent}, series.asarray), axes)
     offset = series.dataoffset if page.parent is file else None
     leading = next(n for n in range(len(shape) + 1) if math.prod(shape[n:]) <= page.size)  # the axes that count pages
 
     @cache
     def whole() -> np.ndarray:
         check_size(header.height, header.width, header.bands, header.slices or 1)
-        return reopened(file, series.asarray)
+        return reopened({file, page.parent}, series.asarray)
 
     def read(index: int) -> np.ndarray:
         key = slice_key(shape, axes, index)
@@ -153,7 +156,9 @@ def slice_reader(path: Path, file: Any, axes: str) -> Callable[[int], np.ndarray
         if any(part != slice(None) for part in key[leading:]):  # one page holds several slices
             return to_hwc(whole()[key].copy(), axes)
         numbers = np.arange(math.prod(shape[:leading])).reshape(shape[:leading])[key[:leading]]
-        planes = reopened(file, lambda: series.asarray(key=numbers.ravel().tolist()))
+        wanted = numbers.ravel().tolist()
+        holders = {series[n].parent for n in wanted if series[n] is not None} if series.is_multifile else {page.parent}
+        planes = reopened({file, *holders}, lambda: series.asarray(key=wanted))
         return to_hwc(planes.reshape(numbers.shape + shape[leading:]), axes)
 
     return read

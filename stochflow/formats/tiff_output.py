@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stochflow.cli import need
-from stochflow.formats import dicom, gdal, microscopy, tiff
+from stochflow.formats import dicom, gdal, microscopy, ome, tiff
 from stochflow.formats.arrays import as_stored
 from stochflow.formats.headers import header_of, stack_axes
 from stochflow.formats.pictures import ORIENTATION
@@ -105,7 +105,7 @@ def write_like_tiff(base: Path, image: np.ndarray, like: Path, pages: str | None
         lengths["C"] = 1 if "S" in letters and is_rgb(image) else image.shape[-1]
         options: dict[str, Any]
         if series.kind == "ome":
-            pixels = microscopy.ome_pixels(file)
+            pixels = ome.pixels_element(file).attrib
             order, options = pixels["DimensionOrder"][:1:-1], {"ome": True, "metadata": ome_metadata(pixels, zoom)}
         elif nodata_code(image)[0].name in IMAGEJ_TYPES:
             order, options = "TZC", imagej_options(file, zoom, lengths["C"])
