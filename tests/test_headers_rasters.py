@@ -108,3 +108,42 @@ def test_a_pyramid_is_read_without_its_small_pictures(names, caplog):
     assert_same(read_image(path), image)
     assert header(write_image(HERE, "b", image, path)).pixel_size == pytest.approx((2e-6, 2e-6))
     assert not caplog.text
+
+
+@pytest.mark.parametrize("kind", ["plain", "pages", "geotiff", "jpeg2000"])
+@pytest.mark.parametrize(
+    ("dtype", "code", "by_band"),
+    [("uint16", 0, False), ("int16", 0, False), ("uint8", 255, False), ("uint16", 255, True), ("int16", -9999, True)],
+)
+def test_a_no_data_code_that_could_be_measured_must_be_in_every_band(kind, dtype, code, by_band):
+    image, path, tag = noise(40, 48, 3, dtype=dtype), TIFF, [(42113, "s", 0, str(code))]
+    image[0, 0] = image[1, 1, 0] = image[2, 2, :2] = code
+    if kind == "plain":
+        tifffile.imwrite(path, image, photometric="rgb", extratags=tag)
+    elif kind == "pages":
+        tifffile.imwrite(path, image.transpose(2, 0, 1), photometric="minisblack", extratags=tag)
+    elif kind == "geotiff":
+        save_raster(path, image, nodata=code, **UTM)
+    else:
+        path = save_raster("a.jp2", image, "JP2OpenJPEG", nodata=code, reversible=True, quality=100, **UTM)
+    missing = image == code if by_band else np.dstack([(image == code).all(axis=2)] * 3)
+    assert_same(decode(path).mask, missing)
+    assert_same(decode(path, bands=[1, 0]).mask, missing[..., [1, 0]])
+
+
+def test_opaque_alpha_does_not_keep_a_pixel_from_being_no_data():
+    image = np.dstack([noise(6, 8, 3, dtype="uint8"), np.full((6, 8), 255, np.uint8)])
+    image[0, 0, :3] = image[1, 1, 0] = 0
+    path = save_raster(TIFF, image, photometric="rgb", alpha="yes", nodata=0, **UTM)
+    assert np.argwhere(decode(path).mask.any(axis=2)).tolist() == [[0, 0]]
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+@pytest.mark.parametrize("lowest", [0, 1])
+def test_an_output_keeps_the_no_data_of_single_bands(dtype, lowest):
+    image = np.ma.masked_greater(noise(6, 8, 2, dtype=dtype), 200)
+    image[0, 0] = lowest  # the code becomes the type's maximum, or else 0
+    for like in (None, save_raster(TIFF, noise(6, 8, 1), **UTM)):
+        found = decode(write_image(HERE, "b", image, like))
+        assert_same(found.mask, image.mask)
+        assert_same(found.filled(0), image.filled(0))

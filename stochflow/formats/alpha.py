@@ -40,9 +40,13 @@ def transparency(take: Take, tag: AlphaTag) -> np.ndarray | None:
 
 def measured_bands(
     take: Take, count: int, tag: AlphaTag | None, bands: Sequence[int] | None
-) -> tuple[np.ndarray, list[int]]:
-    """Some or all of the bands other than alpha, masked where that is transparent, and their numbers in the file."""
+) -> tuple[np.ndarray, list[int], list[int]]:
+    """Some or all of the bands other than alpha, masked where that is transparent.
+
+    With them come their numbers in the file, and the numbers of all the bands other than alpha.
+    """
     clear = transparency(take, tag) if tag else None
     measured = [band for band in range(count) if not tag or clear is None or band != tag.band]
     numbers = [measured[band] for band in check_bands(bands, len(measured))]
-    return take(numbers) if clear is None else with_mask(take(numbers), lambda rows: clear[rows]), numbers
+    image = take(numbers) if clear is None else with_mask(take(numbers), lambda rows: clear[rows])
+    return image, numbers, measured

@@ -17,9 +17,10 @@ import numpy as np
 
 from stochflow.cli import need, printable
 from stochflow.formats.alpha import AlphaTag, Take, measured_bands
-from stochflow.formats.arrays import calibrated, equals, row_ranges, with_mask
+from stochflow.formats.arrays import calibrated, row_ranges, with_mask
 from stochflow.formats.headers import Header, Opened, pixel_size
 from stochflow.formats.names import format_of, sidecars
+from stochflow.formats.nodata_tags import without_codes, without_colour
 
 EARTH_RADIUS = 6_371_008.8  # metres, on average
 BLOCK_CACHE = 2**27  # bytes; GDAL would take a twentieth of the machine's memory
@@ -30,7 +31,7 @@ class Raster(NamedTuple):
     """What GDAL knows of a file. The sequences have an entry for each band."""
 
     header: Header
-    nodata: Sequence[float | None]
+    nodata: Sequence[float]  # NaN for a band that has no such value
     nodata_colour: Sequence[float]  # a pixel is no-data if all its bands have these values; empty if there are none
     scales: Sequence[float]
     offsets: Sequence[float]
@@ -72,7 +73,8 @@ def describe(path: Path) -> Raster:
         colour = [float(value) for value in file.tags().get("NODATA_VALUES", "").split()]
         header = Header(None, file.height, file.width, file.count, ground_size(file) if transform else None)
         colour, place = colour if len(colour) == file.count else [], {key: v for key, v in place.items() if v}
-        return Raster(header, file.nodatavals, colour, file.scales, file.offsets, alpha, place)
+        nodata = [math.nan if code is None else code for code in file.nodatavals]
+        return Raster(header, nodata, colour, file.scales, file.offsets, alpha, place)
 
 
 def ground_size(file: Any) -> tuple[float, float] | None:
@@ -93,17 +95,10 @@ def read_bands(path: Path, numbers: list[int]) -> np.ndarray:
         return file.read([number + 1 for number in numbers]).transpose(1, 2, 0)
 
 
-def without_nodata(path: Path, raster: Raster, take: Take, image: np.ndarray, numbers: list[int]) -> np.ndarray:
-    """Mask the stored bands `numbers` of a raster by its no-data values, its no-data colour and its .msk sidecar."""
-    values, codes = np.ma.getdata(image), [raster.nodata[number] for number in numbers]
-    if any(code is not None and not math.isnan(code) for code in codes):
-        known = list(enumerate(math.nan if code is None else code for code in codes))
-        image = with_mask(image, lambda rows: np.dstack([equals(values[rows, :, i], code) for i, code in known]))
+def without_masked(path: Path, raster: Raster, take: Take, image: np.ndarray, numbers: list[int]) -> np.ndarray:
+    """Mask the stored bands `numbers` of a raster by its no-data colour and its .msk sidecar."""
     if raster.nodata_colour:
-        blank = np.ones((*image.shape[:2], 1), bool)
-        for band, code in enumerate(raster.nodata_colour):
-            blank &= (values[..., [numbers.index(band)]] if band in numbers else take([band])) == code
-        image = with_mask(image, lambda rows: blank[rows])
+        image = without_colour(image, numbers, take, dict(enumerate(raster.nodata_colour)))
     if sidecar := next((other for other in sidecars(path) if other.suffix.lower() == ".msk"), None):
         with dataset(sidecar) as file:
             if file.shape != image.shape[:2] or file.count not in (1, len(raster.nodata)):
@@ -127,8 +122,9 @@ def open_jpeg2000(path: Path, pages: str | None) -> Opened:
     raster, take = describe(path), partial(read_bands, path)
 
     def read(bands: Sequence[int] | None) -> np.ndarray:
-        image, numbers = measured_bands(take, raster.header.bands, raster.alpha, bands)
-        return in_physical_units(raster, without_nodata(path, raster, take, image, numbers), numbers)
+        image, numbers, measured = measured_bands(take, raster.header.bands, raster.alpha, bands)
+        image = without_codes(image, numbers, take, {band: raster.nodata[band] for band in measured})
+        return in_physical_units(raster, without_masked(path, raster, take, image, numbers), numbers)
 
     return Opened(raster.header._replace(bands=raster.header.bands - bool(raster.alpha)), lambda _: read(None), read)
 

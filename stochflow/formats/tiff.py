@@ -13,7 +13,7 @@ import numpy as np
 from stochflow.cli import need
 from stochflow.formats import gdal, microscopy, ome
 from stochflow.formats.alpha import AlphaTag, measured_bands
-from stochflow.formats.arrays import calibrated, from_chunks, pick_bands, upright, with_mask, without_value
+from stochflow.formats.arrays import calibrated, from_chunks, pick_bands, upright, with_mask
 from stochflow.formats.headers import (
     BAND_AXES,
     Opened,
@@ -26,8 +26,10 @@ from stochflow.formats.headers import (
     to_hwc,
 )
 from stochflow.formats.names import sidecars
+from stochflow.formats.nodata_tags import without_codes
 from stochflow.formats.pictures import ORIENTATION
 
+SOFTWARE = "stochflow"  # names our outputs, in which no valid value of any band equals the no-data code
 GDAL_NODATA = 42113
 GDAL_TAGS = (33550, 33922, 34264, 34735, 42112, 50674, 50844)  # scale, tie points, matrix, CRS, metadata, LERC, RPCs
 GDAL_CODECS = ("NONE", "LZW", "DEFLATE", "ADOBE_DEFLATE", "PACKBITS", "ZSTD", "LERC")  # JPEG decoders differ slightly
@@ -87,7 +89,7 @@ def open_tiff(path: Path, pages: str | None) -> Opened:
             stored = stored._replace(slices=stored.slices or 1)
         size = microscopy.stated_pixel_size(file) or (raster and raster.header.pixel_size) or None
         masks = [other for other in file.series[1:] if other.keyframe.is_mask and other.shape == stored[1:3]]
-        orientation, nodata = page.tags.valueof(ORIENTATION, 1), page.tags.valueof(GDAL_NODATA)
+        orientation, nodata = page.tags.valueof(ORIENTATION, 1), page.tags.valueof(GDAL_NODATA, math.nan)
         one_page = stored.slices is None and stored.bands == page.samplesperpixel
         alpha, palette = alpha_tag(page) if one_page else None, palette_table(page) if colours == "PALETTE" else None
         read_stored = slice_reader(path, file, axes)
@@ -97,11 +99,11 @@ def open_tiff(path: Path, pages: str | None) -> Opened:
 
     def read(index: int, bands: Sequence[int] | None = None) -> np.ndarray:
         take = partial(gdal.read_bands, path) if by_gdal else partial(pick_bands, read_stored(index))
-        image, numbers = measured_bands(take, stored.bands, alpha, bands)
+        image, numbers, measured = measured_bands(take, stored.bands, alpha, bands)
+        codes = {band: raster.nodata[band] if raster else float(nodata) for band in measured}
+        image = without_codes(image, numbers, take, codes, by_band=page.software == SOFTWARE)
         if raster:
-            image = gdal.without_nodata(path, raster, take, image, numbers)
-        elif nodata is not None:
-            image = without_value(image, float(nodata))
+            image = gdal.without_masked(path, raster, take, image, numbers)
         for mask in masks:  # GDAL's other way to mark no-data
             image = with_mask(image, (reopened({file}, mask.asarray) == 0)[..., None].__getitem__)
         if colours != "PLAIN":

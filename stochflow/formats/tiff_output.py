@@ -40,6 +40,7 @@ def write_tiff(
         (chunk.tobytes() for chunk in stored_chunks(image, axes, dtype, code)),
         shape=tuple(n for _, n in whole),
         dtype=dtype,
+        software=tiff.SOFTWARE,
         bigtiff=image.size * dtype.itemsize > BIGTIFF_BYTES and not options.get("imagej"),  # which has its own way
         photometric="rgb" if samples == 3 else "minisblack",
         planarconfig="contig" if samples > 1 else None,
