@@ -147,3 +147,26 @@ def test_an_output_keeps_the_no_data_of_single_bands(dtype, lowest):
         found = decode(write_image(HERE, "b", image, like))
         assert_same(found.mask, image.mask)
         assert_same(found.filled(0), image.filled(0))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+@pytest.mark.parametrize("channels", [2, 4])
+@pytest.mark.parametrize("empty_rows", [0, 9, 20])
+def test_a_measurement_in_a_pngs_alpha_channel_is_kept(dtype, channels, empty_rows):
+    image = noise(20, 30, channels, dtype=dtype)
+    image[:empty_rows, :, -1] = 0
+    Path("a.png").write_bytes(imagecodecs.png_encode(image))
+    assert_same(read_image("a.png"), image)
+    assert_same(read_image(write_image(HERE, "b", image, Path("a.png"))), image)
+
+
+def test_a_cut_out_with_a_soft_edge_is_transparent():
+    distance = np.hypot(*np.mgrid[-20:20, -20:20])
+    alpha = np.clip(80 * (12 - distance), 0, 255).astype(np.uint8)
+    Image.fromarray(np.dstack([noise(40, 40, 3, dtype="uint8"), alpha])).save("a.png")
+    assert_same(decode(Path("a.png")).mask, np.dstack([alpha == 0] * 3))
+
+
+def test_a_png_output_without_any_data_reads_back_so():
+    image = np.ma.array(noise(6, 8, 3, dtype="uint8"), mask=True)
+    assert_same(decode(write_image(HERE, "b", image)).mask, image.mask)

@@ -1,12 +1,14 @@
 """PNG, JPEG, BMP, WebP and GIF, through Pillow."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageFile
 
 from stochflow.cli import need
-from stochflow.formats.arrays import from_chunks, upright, with_mask
+from stochflow.formats.alpha import AlphaTag, measured_bands
+from stochflow.formats.arrays import from_chunks, pick_bands, upright, with_mask
 from stochflow.formats.headers import Header, Opened
 from stochflow.formats.names import advice
 
@@ -24,7 +26,10 @@ def pillow_file(path: Path) -> ImageFile.ImageFile:
 
 
 def open_picture(path: Path, pages: str | None) -> Opened:
-    """Open a picture as gray or RGB, upright, with its transparent pixels as no-data."""
+    """Open a picture as gray or RGB, upright, with its transparent pixels as no-data.
+
+    An alpha channel that does not look like transparency is kept as one more band, which the header does not count.
+    """
     with pillow_file(path) as file:
         if getattr(file, "is_animated", False) and file.format != "MPO":  # MPO: a camera's JPEG with previews
             raise ValueError("it is an animation; save each frame as a file")
@@ -41,7 +46,10 @@ def open_picture(path: Path, pages: str | None) -> Opened:
             else:
                 image = pixels(file, "I;16" if deep else ("L" if gray else "RGB") + "A" * file.has_transparency_data)
             orientation = file.getexif().get(ORIENTATION, 1)
-        if image.shape[2] in (2, 4):  # the colour under a fully transparent pixel was never meant to be seen
+        if file.mode in ("LA", "RGBA"):
+            tag = AlphaTag(image.shape[2] - 1, np.iinfo(image.dtype).max)
+            image = measured_bands(partial(pick_bands, image), image.shape[2], tag, None)[0]
+        elif image.shape[2] in (2, 4):  # a palette's or a single colour's transparency is never a measurement
             alpha = image[..., -1:]
             image = with_mask(image[..., :-1], lambda rows: alpha[rows] == 0)
         return image if orientation == 1 else upright(image, orientation).copy()
@@ -78,6 +86,8 @@ def write_png(base: Path, image: np.ndarray) -> Path:
     """Save a viewable image, with no-data transparent."""
     path, values = Path(f"{base}.png"), np.ma.getdata(image)
     if np.ma.is_masked(image):
-        values = np.dstack([values, np.uint8(255) * ~np.ma.getmaskarray(image).any(axis=2)])
+        missing = np.ma.getmaskarray(image).any(axis=2)
+        values = np.dstack([values, np.full(missing.shape, 255, np.uint8)])
+        values[missing] = 0  # a blank alpha channel over other colours would be read as a measurement
     Image.fromarray(values[..., 0] if values.shape[2] == 1 else values).save(path)
     return path
