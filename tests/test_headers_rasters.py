@@ -170,3 +170,67 @@ def test_a_cut_out_with_a_soft_edge_is_transparent():
 def test_a_png_output_without_any_data_reads_back_so():
     image = np.ma.array(noise(6, 8, 3, dtype="uint8"), mask=True)
     assert_same(decode(write_image(HERE, "b", image)).mask, image.mask)
+
+
+def test_a_raster_has_its_grid():
+    expected = ("EPSG:32631", (500_005, 4_999_990), (0, -20), (10, 0), None)
+    assert header(save_raster(TIFF, noise(6, 8, 1), **UTM)).grid == expected
+    assert header(save_raster("a.jp2", noise(48, 48, 1), "JP2OpenJPEG", **UTM)).grid == expected
+    assert header(save_raster(TIFF, noise(6, 8, 1), transform=UTM["transform"])).grid == ("", *expected[1:])
+    assert header(save_raster(TIFF, noise(6, 8, 1), crs=UTM["crs"])).grid is None
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("suffix", [".tif", ".png"])
+def test_the_grid_follows_a_file_that_is_stored_turned(orientation, suffix):
+    stored, exif, path = np.arange(12, dtype=np.uint8).reshape(3, 4), Image.Exif(), Path("a" + suffix)
+    exif[274] = orientation
+    Image.fromarray(stored).save(path, exif=exif)
+    Path("a.wld").write_text("1\n0\n0\n4\n100\n0\n")  # x + y - 100 is the stored value
+    grid, image = header(path).grid, read_image(path)
+    for row, column in np.ndindex(image.shape[:2]):
+        assert sum(grid.origin) + row * sum(grid.down) + column * sum(grid.right) - 100 == image[row, column, 0]
+
+
+def test_a_coordinate_system_has_one_name_however_it_is_spelled():
+    def name(spelling):
+        return header(save_raster(TIFF, noise(6, 8, 1), **UTM | {"crs": spelling})).grid.system
+
+    assert {name(s) for s in ["EPSG:32633", "+proj=utm +zone=33 +datum=WGS84", "EPSG:32633+5773"]} == {"EPSG:32633"}
+    assert {name(s) for s in ["EPSG:4326", "OGC:CRS84", "+proj=longlat +datum=WGS84"]} == {"EPSG:4326"}
+    assert name("ESRI:54009") == name("+proj=moll +datum=WGS84") != name("+proj=moll +lon_0=10 +datum=WGS84")
+
+
+@pytest.mark.parametrize(
+    ("name", "world"),
+    [("a.tif", "a.tfw"), ("a.png", "a.pgw"), ("a.JPG", "a.JGW"), ("a.jpeg", "a.wld"), ("a.bmp", "a.bpw")],
+)
+def test_an_output_keeps_a_world_file_and_its_projection(name, world):
+    path = Path(name)
+    write = tiff_output.write_like_tiff if name == "a.tif" else tiff_output.write_like_picture
+    Image.fromarray(noise(6, 8, 3, dtype="uint8")).save(path)
+    assert header(path).grid is write(Path("b"), noise(3, 16, 1), path, None) is None
+    Path(world).write_text("10\n0\n0\n-20\n500005\n4999990\n")
+    Path("a.prj").write_text(CRS.from_epsg(32631).to_wkt(version="WKT1_ESRI"))
+    assert is_sidecar(Path(world)) and {Path(world), Path("a.prj")} <= set(sidecars(path))
+    assert header(path).grid == header(save_raster("c.tif", noise(6, 8, 1), **UTM)).grid
+    assert header(path).pixel_size == (20, 10)
+    with rasterio.open(write(Path("b"), noise(3, 16, 1), path, None)) as file:
+        assert (file.crs, file.bounds) == (UTM["crs"], (500_000, 4_999_880, 500_080, 5_000_000))
+    Path("a.prj").write_text("Projection UTM")
+    with pytest.raises(UserError, match=r"a\.prj .* WKT"):
+        header(path)
+
+
+@pytest.mark.parametrize("sidecar", ["a_rpc.txt", "a_RPC.TXT", "a_RPC.txt", "a.RPB"])
+def test_an_output_keeps_the_rpcs_of_a_sidecar(sidecar):
+    one, east, north = np.eye(20)[:3].tolist()
+    rpcs = RPC(0, 100, 50, 0.1, one, north, 3, 3, 5, 0.1, one, east, 4, 4)
+    save_raster("c.tif", noise(6, 8, 1), rpcs=rpcs, rpb=True, rpctxt=True)
+    Path("c.RPB" if sidecar == "a.RPB" else "c_RPC.TXT").rename(sidecar)
+    tifffile.imwrite(TIFF, noise(6, 8))
+    with rasterio.open(write_image(HERE, "b", noise(12, 4, 1), TIFF)) as file:
+        moved = file.rpcs
+    with RPCTransformer(rpcs) as old, RPCTransformer(moved) as new:
+        row, column = old.rowcol(5.03, 50.02, op=float)
+        assert new.rowcol(5.03, 50.02, op=float) == pytest.approx((2 * row, column / 2))

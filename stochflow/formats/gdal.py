@@ -18,11 +18,11 @@ import numpy as np
 from stochflow.cli import need, printable
 from stochflow.formats.alpha import AlphaTag, Take, measured_bands
 from stochflow.formats.arrays import calibrated, row_ranges, with_mask
-from stochflow.formats.headers import Header, Opened, pixel_size
+from stochflow.formats.coordinates import grid_of, ground_size, moved_rpcs, pixel_map
+from stochflow.formats.headers import Header, Opened
 from stochflow.formats.names import format_of, sidecars
 from stochflow.formats.nodata_tags import without_codes, without_colour
 
-EARTH_RADIUS = 6_371_008.8  # metres, on average
 BLOCK_CACHE = 2**27  # bytes; GDAL would take a twentieth of the machine's memory
 WARNINGS = Lock()  # Python's warning filters are shared by all threads
 
@@ -40,9 +40,12 @@ class Raster(NamedTuple):
 
 
 @contextmanager
-def dataset(path: Path, mode: str = "r", with_sidecars: bool = False) -> Iterator[Any]:
-    rasterio = need("rasterio", "GeoTIFF or JPEG 2000")
+def dataset(path: Path, mode: str = "r", with_sidecars: bool = False, driver: str | None = None) -> Iterator[Any]:
+    rasterio = need("rasterio", "a georeferenced image or JPEG 2000")
+    driver = driver or ("JP2OpenJPEG" if format_of(path) == "jpeg2000" else "GTiff")
     listing = "TRUE" if with_sidecars else "EMPTY_DIR"
+    if with_sidecars and any(other.name.endswith("_RPC.txt") for other in sidecars(path)):
+        listing = "FALSE"  # GDAL finds a name in mixed case only by listing the folder, which is slow
     settings = rasterio.Env(
         GDAL_DISABLE_READDIR_ON_OPEN=listing, GDAL_CACHEMAX=BLOCK_CACHE, GDAL_TIFF_INTERNAL_MASK=True
     )
@@ -51,7 +54,7 @@ def dataset(path: Path, mode: str = "r", with_sidecars: bool = False) -> Iterato
         name = name if printable(name) == name else f"/dev/fd/{handle.fileno()}"  # rasterio takes only UTF-8
         try:
             with WARNINGS, warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning):
-                file = rasterio.open(name, mode, driver="JP2OpenJPEG" if format_of(path) == "jpeg2000" else "GTiff")
+                file = rasterio.open(name, mode, driver=driver)
             with file:
                 if "OVERVIEW_FILE" in map(str.upper, file.tags(ns="OVERVIEWS")):
                     raise ValueError("it links to another file for its overviews; save a copy without them")
@@ -61,32 +64,38 @@ def dataset(path: Path, mode: str = "r", with_sidecars: bool = False) -> Iterato
             raise ValueError(cause + " Save it with LZW or DEFLATE compression." * ("codec" in cause)) from error
 
 
-def describe(path: Path) -> Raster:
-    """Read a raster's metadata, from the file and from its .aux.xml, world file or RPC file."""
-    with dataset(path, with_sidecars=True) as file:
+def describe(path: Path, orientation: int = 1, driver: str | None = None) -> Raster:
+    """Read a raster's metadata, from the file and from its .aux.xml, world file, .prj or RPC file.
+
+    The header has the stored image's size, and the grid of the image once it is turned upright from `orientation`.
+    """
+    with dataset(path, with_sidecars=True, driver=driver) as file:
         transform = None if file.transform.is_identity else file.transform
-        place = {"crs": file.crs, "transform": transform, "gcps": file.gcps[0] and file.gcps, "rpcs": file.rpcs}
+        crs = file.crs or (projection_beside(path) if transform else None)
+        place = {"crs": crs, "transform": transform, "gcps": file.gcps[0] and file.gcps, "rpcs": file.rpcs}
         alpha = None
         if file.count > 1 and file.driver != "GTiff" and file.colorinterp[-1].name == "alpha":
             bits = file.tags(file.count, "IMAGE_STRUCTURE").get("NBITS", 8 * np.dtype(file.dtypes[-1]).itemsize)
             alpha = AlphaTag(file.count - 1, 2 ** int(bits) - 1)
         colour = [float(value) for value in file.tags().get("NODATA_VALUES", "").split()]
-        header = Header(None, file.height, file.width, file.count, ground_size(file) if transform else None)
+        header = Header(None, file.height, file.width, file.count)
+        if transform:
+            size, grid = ground_size(crs, transform, header), grid_of(crs, transform, header, orientation)
+            header = header._replace(pixel_size=size, grid=grid)
         colour, place = colour if len(colour) == file.count else [], {key: v for key, v in place.items() if v}
         nodata = [math.nan if code is None else code for code in file.nodatavals]
         return Raster(header, nodata, colour, file.scales, file.offsets, alpha, place)
 
 
-def ground_size(file: Any) -> tuple[float, float] | None:
-    """A pixel's height and width in metres. Degrees are converted at the latitude of the scene's centre."""
-    if not file.crs or file.crs.units_factor[0] == "unknown":
+def projection_beside(path: Path) -> Any:
+    """The coordinate system in a raster's .prj file, which GDAL leaves unread. None if there is no such file."""
+    sidecar = next((other for other in sidecars(path) if other.suffix.lower() == ".prj"), None)
+    if sidecar is None:
         return None
-    t, east = file.transform, file.crs.units_factor[1]  # metres or radians to a unit of the CRS
-    north = east
-    if file.crs.is_geographic:
-        latitude = north * (t.f + t.d * file.width / 2 + t.e * file.height / 2)
-        east, north = east * EARTH_RADIUS * math.cos(latitude), north * EARTH_RADIUS
-    return pixel_size(math.hypot(t.b * east, t.e * north), math.hypot(t.a * east, t.d * north))
+    try:
+        return need("rasterio", "a .prj file").CRS.from_wkt(sidecar.read_text("utf-8-sig", errors="replace"))
+    except ValueError:
+        raise ValueError(f"{sidecar.name} holds no coordinate system as WKT; export it again, or delete it") from None
 
 
 def read_bands(path: Path, numbers: list[int]) -> np.ndarray:
@@ -153,25 +162,3 @@ def georeference(path: Path, like: Raster, orientation: int, missing: np.ndarray
         if missing is not None:
             for rows in row_ranges(missing.shape):
                 file.write_mask(~missing[rows], window=rasterio.windows.Window.from_slices(rows, (0, file.width)))
-
-
-def pixel_map(shape: Sequence[int], stored: Header, orientation: int) -> np.ndarray:
-    """The matrix from (column, row, 1) in an upright image of that shape to the same place in the stored image."""
-    unit = np.diag([1 / shape[1], 1 / shape[0], 1])
-    if orientation in (2, 3, 6, 7):
-        unit[0] = unit[2] - unit[0]
-    if orientation in (3, 4, 7, 8):
-        unit[1] = unit[2] - unit[1]
-    matrix = unit[[1, 0, 2] if orientation in (5, 6, 7, 8) else [0, 1, 2]] * [[stored.width], [stored.height], [1]]
-    return np.where(np.isclose(matrix, matrix.round(), 1e-14, 0), matrix.round(), matrix)  # 49 * (1 / 49) is not 1
-
-
-def moved_rpcs(rpcs: dict[str, Any], to_output: np.ndarray) -> dict[str, Any]:
-    """Rational polynomial coefficients for the output's pixels. They count from the centre of the first pixel."""
-    moved = dict(rpcs)
-    for new, (by_column, by_row, shift) in zip(("samp", "line"), to_output[:2], strict=True):
-        old, factor = ("samp", by_column) if by_column else ("line", by_row)
-        moved |= {f"{new}_{part}_coeff": rpcs[f"{old}_{part}_coeff"] for part in ("num", "den")}
-        moved[f"{new}_off"] = float((rpcs[f"{old}_off"] + 0.5) * factor + shift - 0.5)
-        moved[f"{new}_scale"] = float(rpcs[f"{old}_scale"] * factor)
-    return moved

@@ -16,9 +16,7 @@ ENDINGS = {
 }
 FORMAT_OF_SUFFIX = {suffix: kind for kind, suffixes in ENDINGS.items() for suffix in suffixes}
 SUFFIXES = set(FORMAT_OF_SUFFIX)
-# A world file is six numbers that place a raster on the ground.
-WORLD_FILES = (".tfw", ".tifw", ".tiffw", ".j2w", ".wld", ".pgw", ".jgw")
-SIDECARS = (".msk", ".ovr", ".aux", ".aux.xml", ".prj", ".rpb", "_rpc.txt", ".companion.ome", *WORLD_FILES)
+SIDECARS = (".msk", ".ovr", ".aux", ".aux.xml", ".prj", ".rpb", "_rpc.txt", ".companion.ome")
 ADVICE = {
     ".zip .tar .tgz .gz .bz2 .xz .zst .7z .rar": "Unpack it first.",
     ".czi .nd2 .lif .oib .oif .oir .vsi .ims .zvi .dv .mrxs .ndpi .scn": "Export it as OME-TIFF, with Fiji or QuPath.",
@@ -64,15 +62,26 @@ def is_image(path: Path) -> bool:
 
 def is_sidecar(path: Path) -> bool:
     """Is the file a companion of images, such as a mask, a world file or the index of a DICOM disc?"""
-    return path.name.lower().endswith(SIDECARS) or path.name.upper() == "DICOMDIR"
+    world_file = any(path.suffix.lower() in world_suffixes(suffix) for suffix in SUFFIXES)
+    return world_file or path.name.lower().endswith(SIDECARS) or path.name.upper() == "DICOMDIR"
+
+
+def world_suffixes(suffix: str) -> list[str]:
+    """The suffixes of an image's world file, whose six numbers place it on the ground: .pgw, .pngw or .wld for .png."""
+    return [f".{suffix[1]}{suffix[-1]}w", f"{suffix}w", ".wld"]
 
 
 def sidecars(path: Path) -> list[Path]:
     """The companions that exist beside a raster, and that give it a mask, a scale or a place on the ground."""
-    if FORMAT_OF_SUFFIX.get(image_suffix(path.name)) not in ("tiff", "jpeg2000"):
+    suffix = image_suffix(path.name)
+    kind = FORMAT_OF_SUFFIX.get(suffix)
+    if kind not in ("picture", "tiff", "jpeg2000"):
         return []
-    endings = [(path.name, ".msk"), (path.name, ".aux.xml"), *((path.stem, end) for end in (*WORLD_FILES, ".rpb"))]
-    names = [start + cased for start, end in endings for cased in (end, end.upper())]
+    after_name, after_stem = [".aux.xml"], [*world_suffixes(suffix), ".prj"]
+    if kind != "picture":
+        after_name, after_stem = [".msk", *after_name], [*after_stem, ".rpb", "_rpc.txt", "_RPC.txt"]
+    endings = [(path.name, end) for end in after_name] + [(path.stem, end) for end in after_stem]
+    names = dict.fromkeys(start + cased for start, end in endings for cased in (end, end.upper()))
     # Path.is_file would raise an error where the ending makes the name too long.
     return [path.with_name(name) for name in names if os.path.isfile(path.with_name(name))]  # noqa: PTH113
 

@@ -7,10 +7,11 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from stochflow.cli import need
+from stochflow.formats import gdal
 from stochflow.formats.alpha import AlphaTag, measured_bands
 from stochflow.formats.arrays import from_chunks, pick_bands, upright, with_mask
 from stochflow.formats.headers import Header, Opened
-from stochflow.formats.names import advice
+from stochflow.formats.names import advice, sidecars
 
 ORIENTATION = 274  # the tag's number
 
@@ -25,6 +26,17 @@ def pillow_file(path: Path) -> ImageFile.ImageFile:
         raise ValueError(f"not an image, or not of the kind that its name says{cure}") from None
 
 
+def stated_orientation(file: Image.Image) -> int:
+    return Image.Image.getexif(file).get(ORIENTATION, 1)  # a PNG's own method would decode the pixels
+
+
+def find_raster(path: Path, file: Image.Image) -> gdal.Raster | None:
+    """What GDAL knows of a picture, if it has a world file or another sidecar."""
+    if not sidecars(path):
+        return None
+    return gdal.describe(path, stated_orientation(file), driver="JPEG" if file.format == "MPO" else file.format)
+
+
 def open_picture(path: Path, pages: str | None) -> Opened:
     """Open a picture as gray or RGB, upright, with its transparent pixels as no-data.
 
@@ -36,8 +48,11 @@ def open_picture(path: Path, pages: str | None) -> Opened:
         deep = file.format == "PNG" and ";16" in str(file.tile[0].args)
         deep_gray = deep and "LA" in str(file.tile[0].args)  # which Pillow calls RGBA
         gray = file.mode in ("1", "L", "LA", "I;16") or deep_gray or has_gray_palette(file)
-        turned = Image.Image.getexif(file).get(ORIENTATION) in (5, 6, 7, 8)  # a PNG's own method decodes the pixels
+        turned = stated_orientation(file) in (5, 6, 7, 8)
         header = Header(None, *(file.size if turned else file.size[::-1]), 1 if gray else 3)
+        if raster := find_raster(path, file):
+            size = raster.header.pixel_size
+            header = header._replace(grid=raster.header.grid, pixel_size=size[::-1] if size and turned else size)
 
     def read(index: int) -> np.ndarray:
         with pillow_file(path) as file:

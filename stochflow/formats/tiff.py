@@ -71,7 +71,9 @@ def name_axes(series: Any, pages: str | None) -> str:
 
 def find_raster(path: Path, page: Any) -> gdal.Raster | None:
     """What GDAL knows of a TIFF, if the file has any of its tags or sidecars."""
-    return gdal.describe(path) if any(tag in page.tags for tag in GDAL_TAGS) or sidecars(path) else None
+    if any(tag in page.tags for tag in GDAL_TAGS) or sidecars(path):
+        return gdal.describe(path, page.tags.valueof(ORIENTATION, 1))
+    return None
 
 
 def open_tiff(path: Path, pages: str | None) -> Opened:
@@ -93,6 +95,7 @@ def open_tiff(path: Path, pages: str | None) -> Opened:
         one_page = stored.slices is None and stored.bands == page.samplesperpixel
         alpha, palette = alpha_tag(page) if one_page else None, palette_table(page) if colours == "PALETTE" else None
         read_stored = slice_reader(path, file, axes)
+    grid = raster.header.grid if raster else None
     raster = raster if one_page else None
     usual_type = page.dtype.kind in "ui" or page.dtype.name in ("float32", "float64")  # GDAL would change another
     by_gdal = raster is not None and colours == "PLAIN" and usual_type and page.compression.name in GDAL_CODECS
@@ -120,7 +123,7 @@ def open_tiff(path: Path, pages: str | None) -> Opened:
     bands = 3 if colours == "SEPARATED" else stored.bands - bool(alpha and not alpha.doubtful)
     if palette is not None:
         bands = palette.shape[1]
-    header = stored._replace(bands=bands, pixel_size=size, continues=continues)
+    header = stored._replace(bands=bands, pixel_size=size, continues=continues, grid=grid)
     if orientation in (5, 6, 7, 8):
         header = header._replace(height=stored.width, width=stored.height, pixel_size=size and size[::-1])
     indexed = colours == "PALETTE" and one_page

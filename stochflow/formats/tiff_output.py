@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stochflow.cli import need
-from stochflow.formats import dicom, gdal, microscopy, ome, tiff
+from stochflow.formats import dicom, gdal, microscopy, ome, pictures, tiff
 from stochflow.formats.arrays import as_stored
 from stochflow.formats.headers import header_of, stack_axes
 from stochflow.formats.pictures import ORIENTATION
@@ -74,6 +74,13 @@ def write_like_jpeg2000(base: Path, image: np.ndarray, like: Path, pages: str | 
     """Save the translation of a georeferenced JPEG 2000 file as a GeoTIFF."""
     raster = gdal.describe(like)
     return write_geotiff(base, image, raster) if raster.place else None
+
+
+def write_like_picture(base: Path, image: np.ndarray, like: Path, pages: str | None) -> Path | None:
+    """Save the translation of a picture that a world file or an .aux.xml places on the ground as a GeoTIFF."""
+    with pictures.pillow_file(like) as file:
+        raster, orientation = pictures.find_raster(like, file), pictures.stated_orientation(file)
+    return write_geotiff(base, image, raster, orientation) if raster and raster.place else None
 
 
 def write_like_dicom(base: Path, image: np.ndarray, like: Path, pages: str | None) -> Path:
