@@ -1,5 +1,6 @@
 """What TIFFs, rasters and pictures say of themselves: their grid, band names, pixel size, no-data and companions."""
 
+import json
 from pathlib import Path
 
 import imagecodecs
@@ -234,3 +235,44 @@ def test_an_output_keeps_the_rpcs_of_a_sidecar(sidecar):
     with RPCTransformer(rpcs) as old, RPCTransformer(moved) as new:
         row, column = old.rowcol(5.03, 50.02, op=float)
         assert new.rowcol(5.03, 50.02, op=float) == pytest.approx((2 * row, column / 2))
+
+
+def save_named(path, image, names, driver="GTiff", **options):
+    height, width, count = image.shape
+    with rasterio.open(path, "w", driver, width, height, count, dtype=image.dtype, **options) as file:
+        file.write(image.transpose(2, 0, 1))
+        file.descriptions = names
+    return Path(path)
+
+
+@pytest.mark.parametrize(
+    ("names", "real"),
+    [(("VV", "VH"), True), (("B1", "B8A"), True), (("488", "Cy5"), True), (("DAPI", ""), False), (("a", "A"), False),
+     (("Band 1", "Band 2"), False), (("Channel:0:0", "Channel:0:1"), False), (("DAPI", "ch2"), False)],
+)  # fmt: skip
+def test_bands_have_names_only_if_all_are_real(names, real):
+    stack = noise(3, 2, 8, 6)
+    save_named("gdal.tif", noise(6, 8, 2), names)
+    save_named("a.jp2", noise(48, 48, 2), names, "JP2OpenJPEG")
+    tifffile.imwrite("a.ome.tif", stack, metadata={"axes": "ZCYX", "Channel": {"Name": list(names)}})
+    tifffile.imwrite("imagej.tif", stack, imagej=True, metadata={"Labels": list(names) * 3})
+    tifffile.imwrite("manager.tif", stack, imagej=True, metadata={"Info": json.dumps({"ChNames": names})})
+    for name in ("gdal.tif", "a.jp2", "a.ome.tif", "imagej.tif", "manager.tif"):
+        assert header(Path(name)).band_names == (names if real else None), name
+
+
+@pytest.mark.parametrize("labels", [["c:1/2 - x.czi", "c:2/2 - x.czi"] * 2, ["x.tif", "y.tif"] * 2, list("wxyz")])
+def test_imagej_labels_of_files_or_planes_name_no_channel(labels):
+    tifffile.imwrite(TIFF, noise(2, 2, 8, 6), imagej=True, metadata={"Labels": labels, "Info": "any text"})
+    assert header(TIFF).band_names is None
+
+
+@pytest.mark.parametrize(
+    ("fourth", "opaque", "count"), [("alpha", True, 3), ("", True, 3), ("nir", False, 4), ("", False, None)]
+)
+def test_band_names_are_those_of_the_decoded_bands(fourth, opaque, count):
+    image, names = noise(6, 8, 4, dtype="uint8"), ("red", "green", "blue", fourth)
+    if opaque:
+        image[..., 3] = 255
+    found = header(save_named(TIFF, image, names, photometric="rgb", alpha="yes"))
+    assert (found.bands, found.band_names) == (read_image(TIFF).shape[2], count and names[:count])

@@ -18,6 +18,7 @@ import numpy as np
 from stochflow.cli import need, printable
 from stochflow.formats.alpha import AlphaTag, Take, measured_bands
 from stochflow.formats.arrays import calibrated, row_ranges, with_mask
+from stochflow.formats.band_names import with_band_names
 from stochflow.formats.coordinates import grid_of, ground_size, moved_rpcs, pixel_map
 from stochflow.formats.headers import Header, Opened
 from stochflow.formats.names import format_of, sidecars
@@ -35,6 +36,7 @@ class Raster(NamedTuple):
     nodata_colour: Sequence[float]  # a pixel is no-data if all its bands have these values; empty if there are none
     scales: Sequence[float]
     offsets: Sequence[float]
+    descriptions: list[str]
     alpha: AlphaTag | None
     place: dict[str, Any]  # whichever the file has of crs, transform, gcps and rpcs
 
@@ -84,7 +86,8 @@ def describe(path: Path, orientation: int = 1, driver: str | None = None) -> Ras
             header = header._replace(pixel_size=size, grid=grid)
         colour, place = colour if len(colour) == file.count else [], {key: v for key, v in place.items() if v}
         nodata = [math.nan if code is None else code for code in file.nodatavals]
-        return Raster(header, nodata, colour, file.scales, file.offsets, alpha, place)
+        descriptions = [text or "" for text in file.descriptions]
+        return Raster(header, nodata, colour, file.scales, file.offsets, descriptions, alpha, place)
 
 
 def projection_beside(path: Path) -> Any:
@@ -135,7 +138,8 @@ def open_jpeg2000(path: Path, pages: str | None) -> Opened:
         image = without_codes(image, numbers, take, {band: raster.nodata[band] for band in measured})
         return in_physical_units(raster, without_masked(path, raster, take, image, numbers), numbers)
 
-    return Opened(raster.header._replace(bands=raster.header.bands - bool(raster.alpha)), lambda _: read(None), read)
+    header = raster.header._replace(bands=raster.header.bands - bool(raster.alpha))
+    return Opened(with_band_names(header, raster.descriptions, raster.alpha, take), lambda _: read(None), read)
 
 
 def georeference(path: Path, like: Raster, orientation: int, missing: np.ndarray | None) -> None:

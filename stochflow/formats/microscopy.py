@@ -1,11 +1,14 @@
-"""What ImageJ and OME say about a TIFF: its pixel size, its calibration, and whether it is whole."""
+"""What ImageJ and OME say about a TIFF: its pixel size, channel names and calibration, and whether it is whole."""
 
+import json
+import re
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 from stochflow.formats import ome
 from stochflow.formats.headers import pixel_size
+from stochflow.formats.names import SUFFIXES
 
 # In lower case. Inches are left out: ImageJ takes them from any picture's print resolution.
 METRES = {"km": 1e3, "m": 1, "meter": 1, "cm": 1e-2, "mm": 1e-3, "nm": 1e-9, "pm": 1e-12, "å": 1e-10, "\\u00c5": 1e-10}
@@ -31,6 +34,30 @@ def stated_pixel_size(file: Any) -> tuple[float, float] | None:
     return pixel_size(*(size * METRES.get(str(unit).lower(), 0) for size, unit in zip(sizes, units, strict=True)))
 
 
+def channel_names(file: Any) -> list[str]:
+    """What OME, Micro-Manager or ImageJ calls each channel, placeholders included. Empty if none of them says."""
+    if file.series[0].kind in ("ome", "mmstack") and file.is_ome:
+        return [channel.get("Name", "") for channel in ome.pixels_element(file).iterfind("{*}Channel")]
+    metadata = file.imagej_metadata or {}
+    try:
+        return [str(name) for name in json.loads(metadata["Info"])["ChNames"]]  # Micro-Manager's summary
+    except (KeyError, TypeError, ValueError):
+        return imagej_channel_labels(metadata)
+
+
+def imagej_channel_labels(metadata: dict[str, Any]) -> list[str]:
+    """The labels of an ImageJ file's planes, if they depend on the channel alone and name no file or position."""
+    count, labels = metadata.get("channels", 1), metadata.get("Labels")
+    if count == 1 or not isinstance(labels, list):
+        return []
+    labels = [label.partition("\n")[0] for label in labels]  # further lines hold a plane's own metadata
+    if any(label != labels[plane % count] for plane, label in enumerate(labels)):
+        return []
+    if any(re.match(r"c:\d", label) or Path(label).suffix.lower() in SUFFIXES for label in labels[:count]):
+        return []  # Bio-Formats writes "c:1/3 - well7.czi", and ImageJ the name of the file that a plane came from
+    return labels[:count]
+
+
 def imagej_calibration(file: Any) -> list[float]:
     """The polynomial from an ImageJ file's stored integers to its measurements, lowest power first. Empty if none."""
     metadata = file.imagej_metadata or {}
@@ -39,6 +66,12 @@ def imagej_calibration(file: Any) -> list[float]:
     if metadata["cf"] not in IMAGEJ_POLYNOMIALS:
         raise ValueError("its ImageJ calibration is no polynomial; apply it with Image > Type > 32-bit, and save again")
     return [float(metadata.get(f"c{power}", 0)) for power in range(metadata["cf"] + 2)]
+
+
+def begins_elsewhere(file: Any) -> bool:
+    """Does the file's image span several files, as OME's and Micro-Manager's may, with its first plane in another?"""
+    series = file.series[0]
+    return series.kind in ("ome", "mmstack") and series[0] is not None and series[0].parent is not file
 
 
 def is_further_image(other: Any, main: Any) -> bool:

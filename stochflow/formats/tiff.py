@@ -12,8 +12,9 @@ import numpy as np
 
 from stochflow.cli import need
 from stochflow.formats import gdal, microscopy, ome
-from stochflow.formats.alpha import AlphaTag, measured_bands
+from stochflow.formats.alpha import AlphaTag, Take, measured_bands
 from stochflow.formats.arrays import calibrated, from_chunks, pick_bands, upright, with_mask
+from stochflow.formats.band_names import with_band_names
 from stochflow.formats.headers import (
     BAND_AXES,
     Opened,
@@ -84,8 +85,7 @@ def open_tiff(path: Path, pages: str | None) -> Opened:
         if max(np.add(page.dataoffsets, page.databytecounts)) > page.parent.filehandle.size:
             raise ValueError("the file is truncated")
         axes, colours, raster = name_axes(series, pages), colour_model(file, page), find_raster(path, page)
-        first = series[0] if series.kind in ("ome", "mmstack") else None  # these may span several files
-        continues = first is not None and first.parent is not file
+        continues, names = microscopy.begins_elsewhere(file), microscopy.channel_names(file)
         stored, calibration = header_of(series.shape, axes), microscopy.imagej_calibration(file)
         if file.is_shaped and series.kind == "shaped" and file.shaped_metadata[0].get("stack"):
             stored = stored._replace(slices=stored.slices or 1)
@@ -100,8 +100,11 @@ def open_tiff(path: Path, pages: str | None) -> Opened:
     usual_type = page.dtype.kind in "ui" or page.dtype.name in ("float32", "float64")  # GDAL would change another
     by_gdal = raster is not None and colours == "PLAIN" and usual_type and page.compression.name in GDAL_CODECS
 
+    def band_reader(index: int) -> Take:
+        return partial(gdal.read_bands, path) if by_gdal else partial(pick_bands, read_stored(index))
+
     def read(index: int, bands: Sequence[int] | None = None) -> np.ndarray:
-        take = partial(gdal.read_bands, path) if by_gdal else partial(pick_bands, read_stored(index))
+        take = band_reader(index)
         image, numbers, measured = measured_bands(take, stored.bands, alpha, bands)
         codes = {band: raster.nodata[band] if raster else float(nodata) for band in measured}
         image = without_codes(image, numbers, take, codes, by_band=page.software == SOFTWARE)
@@ -126,6 +129,9 @@ def open_tiff(path: Path, pages: str | None) -> Opened:
     header = stored._replace(bands=bands, pixel_size=size, continues=continues, grid=grid)
     if orientation in (5, 6, 7, 8):
         header = header._replace(height=stored.width, width=stored.height, pixel_size=size and size[::-1])
+    if colours in ("PLAIN", "MINISWHITE"):
+        names = raster.descriptions if raster and any(raster.descriptions) else names
+        header = with_band_names(header, names, alpha, lambda numbers: band_reader(0)(numbers))
     indexed = colours == "PALETTE" and one_page
     return Opened(header, read, partial(read, 0) if by_gdal else None, read_indices if indexed else None)
 
