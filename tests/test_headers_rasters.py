@@ -15,7 +15,7 @@ from rasterio.transform import RPCTransformer
 from test_formats_tiff import HERE, UTM, assert_same, noise, save_raster
 
 from stochflow import UserError, read_image
-from stochflow.formats import decode, header, is_sidecar, read_palette, sidecars, tiff_output, write_image
+from stochflow.formats import decode, header, is_sidecar, read_palette, sidecars, write_image
 
 pytestmark = pytest.mark.filterwarnings(
     "error::UserWarning", "ignore::rasterio.errors.NotGeoreferencedWarning", "ignore:Use `@` matmul"
@@ -50,6 +50,7 @@ def test_a_palette_is_one_channel_if_it_is_gray_and_keeps_its_indices(suffix, la
     assert header(path).bands == bands
     assert_same(read_image(path), colours[indices, :bands])
     assert_same(read_palette(path)[0].data[..., 0], indices)
+    assert_same(read_palette(path)[1].data, colours[indices])
     if suffix in (".png", ".gif"):
         picture.save(path, transparency=1)
         assert_same(np.isnan(read_image(path)), np.dstack([indices == 1] * bands))
@@ -208,15 +209,14 @@ def test_a_coordinate_system_has_one_name_however_it_is_spelled():
 )
 def test_an_output_keeps_a_world_file_and_its_projection(name, world):
     path = Path(name)
-    write = tiff_output.write_like_tiff if name == "a.tif" else tiff_output.write_like_picture
     Image.fromarray(noise(6, 8, 3, dtype="uint8")).save(path)
-    assert header(path).grid is write(Path("b"), noise(3, 16, 1), path, None) is None
+    assert header(path).grid is None
     Path(world).write_text("10\n0\n0\n-20\n500005\n4999990\n")
     Path("a.prj").write_text(CRS.from_epsg(32631).to_wkt(version="WKT1_ESRI"))
     assert is_sidecar(Path(world)) and {Path(world), Path("a.prj")} <= set(sidecars(path))
     assert header(path).grid == header(save_raster("c.tif", noise(6, 8, 1), **UTM)).grid
     assert header(path).pixel_size == (20, 10)
-    with rasterio.open(write(Path("b"), noise(3, 16, 1), path, None)) as file:
+    with rasterio.open(write_image(HERE, "b", noise(3, 16, 1), path)) as file:
         assert (file.crs, file.bounds) == (UTM["crs"], (500_000, 4_999_880, 500_080, 5_000_000))
     Path("a.prj").write_text("Projection UTM")
     with pytest.raises(UserError, match=r"a\.prj .* WKT"):

@@ -32,7 +32,7 @@ __all__ = [
 Reader = Callable[[Path, str | None], Opened]
 Writer = Callable[[Path, np.ndarray, Path, str | None], Path | None]
 FORMATS: dict[str, tuple[Reader, Writer | None]] = {
-    "picture": (pictures.open_picture, None),
+    "picture": (pictures.open_picture, tiff_output.write_like_picture),
     "npy": (npy.open_npy, None),
     "tiff": (tiff.open_tiff, tiff_output.write_like_tiff),
     "jpeg2000": (gdal.open_jpeg2000, tiff_output.write_like_jpeg2000),
@@ -90,7 +90,7 @@ def read_palette(path: Path) -> tuple[np.ndarray, np.ndarray] | None:
         file = open_file(path, None)
     if file.read_indices is None:
         return None
-    colours = decode(path)
+    colours = decode(path, bands=[0, 0, 0] if file.header.bands == 1 else None)  # a gray palette decodes to one band
     return np.ma.array(file.read_indices(), mask=np.ma.getmaskarray(colours)[..., :1]), colours
 
 
