@@ -30,7 +30,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 from stochflow import UserError, devices, interpolants, optim
 from stochflow.latents import mark_gaps
-from stochflow.pixels import convolve, deconvolve, repeat_channels, summarise, where_missing
+from stochflow.pixels import convolve, deconvolve, fill_small_gaps, repeat_channels, summarise, where_missing
 from stochflow.pretrained.kl_f4 import Decoder, Encoder
 
 if TYPE_CHECKING:
@@ -259,6 +259,7 @@ class Codec:
     kernel: Tensor | None = None  # (C, K, K): the filter that makes the sources as sharp as the targets
     keeps_brightness: bool = False  # if true, decoding adds back the mean of the input domain, not of the output domain
     keeps_tails: bool = False  # if true, an input's extreme values bypass the network, and are added to its output
+    fills_gaps: bool = True  # if true, scattered no-data is interpolated, so that the blocks around it can be learned
 
     @staticmethod
     def fit(sources: Tensor, targets: Tensor) -> "Codec":
@@ -277,6 +278,7 @@ class Codec:
         change every output for no reason. Each domain is still centred on its own mean, or the flow would learn
         the chance difference between the two. `refit` measures the sources' scale again after the filter.
         """
+        x0, x1 = self.filter(x0, "source").cpu(), self.filter(x1, "target").cpu()  # so far, that only fills gaps
         codec = replace(self, kernel=interpolants.fit_filter(x0, repeat_channels(x1, x0.shape[1])))
         source, target = self.scales["source"], self.scales["target"]
         unfiltered, x0 = x0, codec.filter(x0, "source").cpu()
@@ -297,7 +299,7 @@ class Codec:
         """
         unwhitened, positions = replace(self, mean=ZERO, std=ONE), []
         for domain, pixels in batches:
-            x = mark_gaps(unwhitened.encode(pixels, domain), pixels, self.factor).cpu()
+            x = mark_gaps(unwhitened.encode(pixels, domain), self.filter(pixels, domain), self.factor).cpu()
             positions.append(x.movedim(1, 3)[~x[:, 0].isnan()])  # (positions with data, C)
         std, mean = torch.std_mean(torch.cat(positions), dim=0)
         std = std.clamp(min=1e-3)  # a channel that holds nothing but rounding errors must not be blown up
@@ -315,7 +317,10 @@ class Codec:
         return self.compress(self.normalise(self.filter(pixels, domain), domain))
 
     def filter(self, pixels: Tensor, domain: str) -> Tensor:
+        """Fill small gaps, and give sources the targets' sharpness."""
         pixels = devices.send(pixels.float(), devices.precise())
+        if self.fills_gaps:
+            pixels = fill_small_gaps(pixels)
         return convolve(pixels, self.kernel) if domain == "source" and self.kernel is not None else pixels
 
     def normalise(self, pixels: Tensor, domain: str) -> Tensor:

@@ -17,7 +17,7 @@ from stochflow.data import Split
 from stochflow.latents import Latents, View
 from stochflow.run.encoding import encode_split
 from stochflow.run.start import open_run
-from stochflow.translate import outputs
+from stochflow.translate import folder
 
 from . import command
 
@@ -61,7 +61,7 @@ def source_label(classes: list[str]) -> int:
 
 def main(args: argparse.Namespace, method: Method, record: dict[str, object], legs: int = 1) -> None:
     """Train the generator or find it trained, then translate a split with `method`, which solves `legs` ODEs."""
-    outputs.check(args.out, None)
+    folder.check(args.out, None)
     with processes.joined(), open_run(command.typed(args), "generator", FROM_NOISE) as run:
         codec, classes = vae.prepare_codec(run), run.classes
         training = from_noise(codec, run.dataset["train"], classes, run.config.flips)

@@ -16,7 +16,7 @@ from stochflow.latents import Latents
 from stochflow.run.encoding import encode_split
 from stochflow.run.start import open_run
 from stochflow.run.training import TrainingRun
-from stochflow.translate import outputs
+from stochflow.translate import folder
 
 from . import command, networks
 from .command import Move
@@ -78,7 +78,7 @@ def main(
     nfe: int = 1,
 ) -> None:
     """Train the named baseline with `fit`, or find it trained, and then translate a split."""
-    outputs.check(args.out, None)
+    folder.check(args.out, None)
     flags = command.typed(args) | (fixed or {})
     with open_run(flags, name, settings(flags, paper, laptop), fixed_range=True) as run:
         config = run.config  # with a resumed run's own options

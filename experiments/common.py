@@ -24,7 +24,7 @@ from stochflow.data import ImageSet, Split
 from stochflow.run import Run, held_out, provenance
 from stochflow.run.options import make_parser
 from stochflow.scores import features, sets
-from stochflow.translate.outputs import RECORD, read_record
+from stochflow.translate.folder import RECORD, read_record
 
 Rows = dict[str, dict[str, Any]]  # a row's name -> its scores
 

@@ -27,7 +27,7 @@ from stochflow.run import Run, held_out
 from stochflow.scores import features
 from stochflow.scores.tables import controls
 from stochflow.storage import privacy
-from stochflow.translate.outputs import RECORD, read_record
+from stochflow.translate.folder import RECORD, read_record
 
 from . import budget, common
 from .ablation import RECIPE, STANDARD

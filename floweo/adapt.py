@@ -37,8 +37,9 @@ from stochflow.scores import sets
 from stochflow.storage.privacy import as_private_as
 from stochflow.survey import read_folder
 from stochflow.translate import Translator
+from stochflow.translate.folder import ADAPT_PICTURE, RECORD, read_record
 from stochflow.translate.options import sampling_flags
-from stochflow.translate.outputs import ADAPT_PICTURE, RECORD, read_record, with_progress
+from stochflow.translate.outputs import with_progress
 
 from . import accuracy, answers, predictor, report
 from .answers import Legend

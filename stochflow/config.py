@@ -172,6 +172,9 @@ class Config:
     # The parts of a folder, such as "testA", that were taken from its training images. A resumed run keeps them.
     carved: tuple[str, ...] = ()
 
+    # Whether headers decide how images are turned, left out and split. It is false in runs from before format 4.
+    reads_headers: bool = True
+
     @property
     def safeguards(self) -> bool:
         """Whether the run guards against changes that the data do not call for, as docs/method.md describes."""

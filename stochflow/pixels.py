@@ -52,6 +52,25 @@ def mirrored(x: Tensor, top: int, bottom: int, left: int, right: int) -> Tensor:
     return x.index_select(2, indices(x.shape[2], top, bottom)).index_select(3, indices(x.shape[3], left, right))
 
 
+def fill_small_gaps(x: Tensor) -> Tensor:
+    """The images with each missing pixel interpolated, if most of the 5 x 5 pixels around it have data.
+
+    That fills dead pixels and thin stripes, and leaves large gaps as they are.
+    """
+    missing = x.isnan()
+    if x.is_cpu and not missing.any():  # a shortcut for the usual case. On a GPU, the question would cost a wait.
+        return x
+    taps = devices.send(torch.tensor([0.01, 0.3, 1, 0.3, 0.01]), x.device)
+
+    def around(x: Tensor, kernel: Tensor) -> Tensor:
+        with devices.full_precision():
+            return F.conv2d(mirrored(x, 2, 2, 2, 2), kernel.expand(x.shape[1], 1, 5, 5), groups=x.shape[1])
+
+    known, bell = (~missing).float(), taps.outer(taps)
+    interpolated = around(x.masked_fill(missing, 0), bell) / around(known, bell)
+    return interpolated.where(missing & (around(known, torch.ones_like(bell)) > 12.5), x)
+
+
 def convolve(x: Tensor, kernel: Tensor) -> Tensor:
     """Images (B, C, H, W) under a kernel (C, K, K) that sums to 1, each channel by itself. No-data stays as it is."""
     radius, weights = kernel.shape[-1] // 2, devices.send(kernel[:, None], x.device)

@@ -59,14 +59,17 @@ def facts_of(job: Job) -> dict[str, Any] | str:
     own = image[:1] if gray else image  # the same picture, whether it was saved with one channel or three
     rows = (chunk.nan_to_num(math.inf) for band in own for chunk in chunks(band))
     empty_centre = all(chunk.isnan().all() for chunk in chunks(centre_square(image)))
+    empty_bands = [i for i, band in enumerate(own) if band[0, 0].isnan() and all(x.isnan().all() for x in chunks(band))]
     return {
         "shape": tuple(image.shape),
         "dtype": dtype.name,
         "digest": digest_in_pieces(tuple(own.shape), rows),
         "gray": gray,
-        "empty": empty_centre and all(chunk.isnan().all() for chunk in chunks(image)),
+        "empty": len(empty_bands) == len(own),
+        "empty_band": empty_bands[0] if 0 < len(empty_bands) < len(own) else None,
         "empty_centre": empty_centre,
         "extremes": [] if dtype == "uint8" else checks.extremes(chunks(own)),  # in 8 bits, any value is a measurement
+        "levels": [] if dtype == "uint8" else checks.levels(own),
     }
 
 

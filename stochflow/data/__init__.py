@@ -43,7 +43,12 @@ class Recipe:
     file_side: int | None = None  # their shorter edge in pixels, before resizing
     own_resolution: bool = False  # they are not resized
     resized_to: int | None = None  # their shorter edge after resizing; None if that is the size of the set's images
-    pixel_sizes: tuple[float, float] | None = None  # the least and the greatest that the files state, in metres
+    pixel_sizes: tuple[float, float] | None = None  # the least and the greatest height that the files state, in metres
+    pixel_widths: tuple[float, float] | None = None  # the same for the width
+    file_bands: int | None = None  # how many bands the files have, if `bands` picks from them
+    band_names: tuple[str, ...] = ()  # of the bands that are used, if the files agree on them
+    facings: tuple[str, ...] = ()  # the ways that slices of a body face: see descriptions.facing
+    levels: tuple[float, ...] = ()  # the least and the greatest of the images' `checks.levels`, flattened
     pages: str | None = None  # what an untagged file's pages are: "bands" or "slices"
     channel_files: tuple[str, ...] | None = None  # see channel_files.py; None until the user has said
     half: int | None = None  # of a file that holds a pair side by side: 0 is the left, and 1 the right
@@ -114,6 +119,7 @@ class Item:
     mask: Callable[[], Tensor] | None = None  # (1, H, W) class numbers with NaN to ignore, or (K,) flags for K labels
     header: Header | None = None  # if there is one, `decode` takes the bands to pick
     stack: str = ""  # the name of the stack that it is a slice of
+    index: int = 0  # its place in that stack
     array: str = ""  # how messages name it, if it comes from a user's array
 
     # What the survey finds.
@@ -124,6 +130,8 @@ class Item:
     empty: bool = False  # it holds nothing but no-data
     empty_centre: bool = False  # its central square holds nothing but no-data
     extremes: Sequence[list[float]] = ()  # see checks.extremes
+    levels: Sequence[list[float]] = ()  # see checks.levels
+    empty_band: int | None = None  # a band that holds nothing but no-data, while others have data
 
     # What a set adds.
     load: Callable[[], Tensor] = unreadable  # gives it as prepared, in any number type; `read` makes that float32

@@ -87,7 +87,15 @@ def guess(names: Collection[str], in_folders: bool = True, fewest: int = 2) -> t
     usual, count = max(kinds.items(), key=lambda kind: kind[1], default=((), 0))
     telling = len(usual) <= MOST_ALONE and all(len(ending) > 2 for ending in usual)  # c1 and c2 may be anything
     covers_most = len(usual) * count > len(names) / 2
-    return usual if covers_most and (count > 1 or telling) else ()
+    return usual if covers_most and (count > 1 or telling) and not are_places(usual) else ()
+
+
+def are_places(endings: Sequence[str]) -> bool:
+    """Whether endings such as B02 or c17 are more likely the wells of a plate, or numbered crops, than channels."""
+    short = {ending.lower() for ending in endings if re.fullmatch(r"[bc]\d+", ending, re.I)}
+    rows = {ending[0] for ending in short}
+    inner_wells = {"b09", "b10"} <= short and not short & {"b01", "b12"}  # no satellite's product has just those
+    return len(rows) > 1 or inner_wells or len(short) > MOST_ALONE
 
 
 def in_order(endings: Sequence[str]) -> tuple[str, ...]:

@@ -6,11 +6,13 @@ Each refusal names the option that overrides it.
 import math
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from stochflow import UserError
+from stochflow.cli import note
 from stochflow.data import Domain, ImageSet, Item, Recipe, Split
 from stochflow.data.brightness import valid
 from stochflow.data.transforms import depth
@@ -19,9 +21,9 @@ MOST_NAMED = 200  # bad images in one message
 USUAL_CODES = (-999, -9999, -99999, -32767, -32768, 9999, 32767, 65535)
 FAR, REPEATED = 4, 4  # a code lies this many times the other values' range away from them, in this many pixels or more
 FEWEST, MOST = 16, 256  # images of each side whose `asymmetries` are compared
-ALIKE = 1.1  # pixel sizes that differ by less than this factor are the same
-SHOWN = 2**20  # values of an image are enough to show its units
-LENGTHS = {"m": 1, "mm": 1e-3, "µm": 1e-6}
+SHOWN = 4096  # pixels of an image are enough to show its units
+AIR = (-1024, -1000)  # in Hounsfield units: CT scanners clip at it, far below all tissue
+FEW_VALUES = 16  # targets with no more look like classes
 
 
 def refuse(problems: Sequence[str]) -> None:
@@ -71,6 +73,22 @@ def require_data(images: ImageSet) -> None:
             raise UserError(f"channel {number} is no-data in all the training images. Leave it out with --bands.")
 
 
+def require_every_band(items: Iterable[Item]) -> None:
+    """Refuse images with one band of nothing but no-data. A pixel needs all its bands, so none would be left."""
+    cause = "holds nothing but no-data, so all of its output would too"
+    refuse([f"{item.title}: band {item.empty_band} {cause}" for item in items if item.empty_band is not None])
+
+
+def note_classes(train: Split) -> None:
+    """Say so if the targets look like masks of classes, and the sources do not."""
+    sources, targets = (valid(train[side].spread(16, 2**20).pixels()).unique() for side in ("source", "target"))
+    if 1 < len(targets) <= FEW_VALUES < len(sources) / 4:
+        note(
+            f"The targets seem to hold only {', '.join(f'{value:g}' for value in targets.tolist())}, and so look like "
+            "classes. Outputs will not be classes: a flow also gives values between those, which you may round."
+        )
+
+
 # Does a value such as -9999 stand for no-data, though no tag says so?
 
 
@@ -114,7 +132,8 @@ def require_tagged(
     values = torch.cat([end[:bands], -end[bands:]])
     usual = (torch.isin(values, torch.tensor(USUAL_CODES)) | (values.abs() > 1e20)) & (gap > values.abs() / 20)
     usual &= (values < 0) | ((count >= REPEATED) & (gap > values / 2))  # a few hot pixels saturate, and are no code
-    isolated = (gap > FAR * spread) & (spread > 0) & (count >= REPEATED)
+    usual &= (values < 0) | (spread >= 0)  # a band with only two values, such as 0 and 65535, is a mask
+    isolated = (gap > FAR * spread) & (spread > 0) & (count >= REPEATED) & ~torch.isin(values, torch.tensor(AIR))
     for i in torch.where(gap.isfinite() & (usual | isolated))[0]:
         value, nearest = f"{values[i]:.7g}", rest[i] if i < bands else -rest[i]
         item = items[int(parts[:, i, 0].argmin())]
@@ -185,49 +204,38 @@ def refuse_opposite(train: Split) -> None:
 # Are new images in the units that a run was trained in? Their number type cannot tell decibels from linear power.
 
 
-def spelled(metres: float) -> str:
-    unit, size = next(((unit, size) for unit, size in LENGTHS.items() if metres >= size / 10), ("nm", 1e-9))
-    return f"{metres / size:.3g} {unit}"
+def levels(image: Tensor) -> list[list[float]]:
+    """For each band: the 1st percentile, the median, the 99th percentile, and the grain.
 
-
-def require_same_pixels(item: Item, domain: Domain, resized: bool) -> None:
-    """Refuse a file whose pixel size differs from the training images' by more than 10%.
-
-    If it is to be `resized`, it is enough that the whole image covers as much as theirs did.
+    The grain is the median difference between neighbouring pixels. It mostly measures noise, whatever an image shows.
     """
-    if not (item.header and item.header.pixel_size and domain.recipe.pixel_sizes):
-        return
-    own, (least, greatest) = item.header.pixel_size[0], domain.recipe.pixel_sizes
-    sizes = [own]
-    if resized:
-        sizes.append(own * min(item.header.height, item.header.width) / (domain.recipe.file_side or 1))
-    if not any(least / ALIKE < size < greatest * ALIKE for size in sizes):
-        theirs = " to ".join(dict.fromkeys(map(spelled, (least, greatest))))
-        raise UserError(
-            f"{item.title} has pixels of {spelled(own)}, and the run was trained on {theirs}. "
-            "Resample it, or add --any-units if the file is wrong."
-        )
+    step = math.ceil(math.sqrt(image[0].numel() / SHOWN))
+    rows = image[:, ::step]
+    percentiles = rows[:, :, ::step].flatten(1).nanquantile(torch.tensor([0.01, 0.5, 0.99]), dim=1)
+    differences = (rows[:, :, 1::step] - rows[:, :, :-1:step]).abs().flatten(1)
+    grain = differences.nanmedian(dim=1).values if differences.numel() else torch.zeros(len(image))
+    return torch.cat([percentiles, grain[None]]).T.tolist()
 
 
-def require_same_units(images: ImageSet, domain: Domain) -> None:
-    """Refuse images whose values plainly lie outside what the run has seen. 8 bits have one unit."""
-    if domain.dtype == "uint8":
-        return
+def range_of_levels(items: Sequence[Item], channels: int) -> tuple[float, ...]:
+    """The least and the greatest of the items' `levels`, as a flattened (2, 4, channels). 8-bit images have none."""
+    if not items[0].levels:
+        return ()
+    every = np.stack([np.broadcast_to(item.levels, (channels, 4)).T for item in items])
+    return tuple(np.nan_to_num([np.fmin.reduce(every), np.fmax.reduce(every)]).ravel().tolist())
+
+
+def require_same_units(items: Iterable[Item], domain: Domain) -> None:
+    """Refuse images whose values plainly lie outside what the run has seen. 8-bit images have only one unit."""
     black, white = domain.black_white.flatten(1)  # nearly all of the training values lie between them
-    width, far_off, too_flat = white - black, list[str](), list[str | None]()
-    for item in images:
-        x = thinned(item.read()).flatten(1)
-        low, high = x.nan_to_num(math.inf).amin(dim=1), x.nan_to_num(-math.inf).amax(dim=1)
-        median = x.nanmedian(dim=1).values
-        spread, varies = (x - median[:, None]).abs().nanmedian(dim=1).values, high > low  # a blank is in no units
-        shifted = ((median - (black + white) / 2).abs() > width) | (spread > 10 * width)
-        flat = (
-            ((low >= -1) & (high <= 1) & (width > 50))  # scaled to 1, for a run in counts
-            | ((low >= 0) & (high <= 255) & (width > 5000))  # scaled to 8 bits
-            | ((low >= 0) & (black + white < 0) & (spread < width / 50))  # linear, for a run in decibels
-        )
+    far_off, too_flat = list[str](), list[str | None]()
+    for item in (item for item in items if item.levels):
+        ends = torch.tensor(item.extremes)[:, 0].view(2, -1).expand(2, len(black))
+        least, greatest = ends[0], -ends[1]
+        shifted, flat = unit_signs(torch.tensor(item.levels).T.expand(4, len(black)), least, greatest, domain)
+        varies = greatest > least  # a blank band is in no units
         complaints = [
-            f"{item.title}: band {band} runs from {low[band]:.4g} to {high[band]:.4g}, and the run has seen "
+            f"{item.title}: band {band} runs from {least[band]:.4g} to {greatest[band]:.4g}, and the run has seen "
             f"{black[band]:.4g} to {white[band]:.4g}. Convert it to those units, or add --any-units if it is in them."
             for band in torch.where(varies & (shifted | flat))[0][:1]
         ]
@@ -239,6 +247,31 @@ def require_same_units(images: ImageSet, domain: Domain) -> None:
     refuse(far_off + ([str(complaint) for complaint in too_flat] if all(too_flat) else []))
 
 
-def thinned(image: Tensor) -> Tensor:
-    step = math.ceil(math.sqrt(image.numel() / SHOWN))
-    return image[:, ::step, ::step].clone()
+def unit_signs(own: Tensor, least: Tensor, greatest: Tensor, domain: Domain) -> tuple[Tensor, Tensor]:
+    """For each band of an image with those `levels` and extremes: whether it is far off, and whether it is too flat."""
+    (low, median, high, grain), (black, white) = own, domain.black_white.flatten(1)
+    width = white - black
+    shifted = ((median - (black + white) / 2).abs() > width) | (high - low > 50 * width)
+    flat = (
+        ((least >= -1) & (greatest <= 1) & (width > 50))  # scaled to 1, for a run in counts
+        | ((least >= 0) & (greatest <= 255) & (width > 5000))  # scaled to 8 bits
+        | ((least >= 0) & (black + white < 0) & (high - low < width / 8))  # linear, for a run in decibels
+    )
+    if not domain.recipe.levels:  # an older run knows only its black and white
+        return shifted, flat
+
+    lowest, highest = torch.tensor(domain.recipe.levels).view(2, 4, -1)
+    (floor, least_median, least_high, least_grain), (most_low, most_median, top, most_grain) = lowest, highest
+    shifted |= (high - low > 4 * (top - floor)) & (grain > 4 * most_grain) & (most_grain > 0)  # multiplied
+    shifted |= (floor >= 0) & (low < -(top - floor) / 4) & (top > floor)  # centred on 0, for a run that never was
+
+    # Dividing an image takes its level, its darkest values and its noise towards 0. An empty field keeps the last two.
+    usual_level = torch.where(least_median * most_median > 0, least_median.abs().minimum(most_median.abs()), 0)
+    divided = median.abs() < usual_level / 3
+    divided |= (floor > 0) & (low < floor / 3) & (high < top / 3)
+    divided |= (floor >= 0) & (high > 0) & (high < least_high / 4) & (grain <= least_grain / 3)
+    on_the_ground = (low >= floor / 2) & (median <= 2 * most_low + 3 * grain)
+    is_empty = torch.where(floor > 0, on_the_ground, (grain > least_grain / 3) & (least_grain > 0))
+    is_divided = (divided & ~is_empty)[greatest > least].all()  # other units change every band
+    is_familiar = ((own >= lowest) & (own <= highest)).all(dim=0)  # as each training image is
+    return shifted & ~is_familiar, (is_divided | (flat & ~is_empty)) & ~is_familiar

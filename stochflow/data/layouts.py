@@ -32,6 +32,16 @@ def find_shared(root: Path, split: str) -> Path | None:
     return None if find_part(root, "train", "A") else next(iter(subfolders(root, split)), None)
 
 
+def refuse_output_among(root: Path, out: Path) -> None:
+    """Refuse to write within one of a dataset's folders of images."""
+    if not root.is_dir() or not out.resolve().is_relative_to(root.resolve()):
+        return
+    for split in ("train", "val", "test"):
+        for folder in (find_shared(root, split), *(find_part(root, split, part) for part in ("A", "B", "Masks"))):
+            if folder and out.resolve().is_relative_to(folder.resolve()):
+                raise UserError(f"--out {out} lies within {folder}, where outputs would pass for data. Choose another.")
+
+
 def holds_images(root: Path) -> bool:
     """Whether a path is a folder in one of the layouts."""
     return root.is_dir() and (find_part(root, "train", "A") or find_shared(root, "train")) is not None

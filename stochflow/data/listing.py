@@ -10,6 +10,7 @@ from stochflow import UserError, formats
 from stochflow.cli import note
 
 CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"}  # and every name that starts with a dot
+OUR_FILES = {"sampling.json": "an output folder", ".training.lock": "a run", "held_out.npz": "a run"}  # mark a folder
 
 
 def find_images(folder: Path, quiet: bool = False) -> dict[str, Path]:
@@ -26,6 +27,13 @@ def find_images(folder: Path, quiet: bool = False) -> dict[str, Path]:
             folders.clear()
             continue
         visited.add(Path(parent).resolve())
+        if kind := next((OUR_FILES[name] for name in names if name in OUR_FILES), None):
+            if Path(parent) == folder:
+                raise UserError(f"{folder} is {kind}, whose pictures would pass for images. Give a folder of images.")
+            if not quiet:
+                note(f"Passing over {parent}, which is {kind}.")
+            folders.clear()
+            continue
         folders[:] = sorted(filter(wanted, folders))
         files += [Path(parent, name) for name in names if wanted(name)]
     images = {path.relative_to(folder).as_posix(): path for path in files if formats.is_image(path)}

@@ -1,8 +1,14 @@
-"""In a folder, files with the same stem show the same scene: trainA/x.tif, trainB/x.png and trainMasks/x.png."""
+"""In a folder, files with the same stem show the same scene: trainA/x.tif, trainB/x.png and trainMasks/x.png.
 
-from collections.abc import Callable, Iterable
+Each folder may add a prefix or a suffix of its own, as in x_radar.tif and x_optical.png.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -11,9 +17,10 @@ from torch import Tensor
 
 from stochflow import UserError, formats
 from stochflow.cli import note
-from stochflow.data import Item, Recipe, Sides, transforms
+from stochflow.data import Item, Recipe, Sides, descriptions, transforms
 from stochflow.data.checks import MOST_NAMED
 from stochflow.data.folders import items_at
+from stochflow.latents import turned
 
 
 def scene_key(name: str, below_class: bool) -> str:
@@ -21,52 +28,87 @@ def scene_key(name: str, below_class: bool) -> str:
     return formats.stem("/".join(PurePosixPath(name).parts[below_class:])).casefold()
 
 
-def stem(item: Item) -> str:
-    return scene_key(item.name, bool(item.label))
-
-
-def by_stem(items: Iterable[Item]) -> dict[str, Item]:
-    found: dict[str, Item] = {}
-    for item in items:
-        if (other := found.setdefault(stem(item), item)) is not item:
+def by_scene(items: Sequence[Item], prefix: bool = False, suffix: bool = False) -> dict[tuple[str, ...], Item]:
+    """The items by subfolder, stem and slice. The `prefix` or `suffix` that all their stems share may be left out."""
+    paths = [scene_key(item.stack or item.name, bool(item.label)).rpartition("/") for item in items]
+    words = [re.findall(r"\d+|[^\W\d_]+|.", stem) for _, _, stem in paths]  # a number or a word is never cut
+    start = shared_words(words) if prefix else 0
+    end = shared_words([own[start:][::-1] for own in words]) if suffix else 0
+    found: dict[tuple[str, ...], Item] = {}
+    for item, (folder, _, _), own in zip(items, paths, words, strict=True):
+        key = folder, "".join(own[start : len(own) - end]), str(item.index) if item.stack else ""
+        if (other := found.setdefault(key, item)) is not item:
             raise UserError(f"{other.title} and {item.title} share a stem, so neither has one partner. Rename one.")
     return found
 
 
-def pair_up(sides: Sides, split: str) -> Sides:
-    """The items that have partners, in one order and under the sources' names."""
+def shared_words(names: Sequence[list[str]]) -> int:
+    """How many words all the names begin with."""
+    return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*names, strict=False))))
+
+
+def partners(references: Sequence[Item], others: Sequence[Item]) -> dict[Item, Item]:
+    """The one among the others that goes with each reference, by name."""
+
+    def matches(prefix: bool, suffix: bool) -> dict[Item, Item]:
+        theirs = by_scene(others, prefix, suffix)
+        return {item: theirs[key] for key, item in by_scene(references, prefix, suffix).items() if key in theirs}
+
+    if exact := matches(False, False):
+        return exact
+    found = max(matches(False, True), matches(True, False), matches(True, True), key=len)
+    if 2 * len(found) <= min(len(references), len(others)):  # a few might match by chance
+        return {}
+    item, other = next(iter(found.items()))
+    note(f"Matching names without the part that each folder adds, as in {item.title} and {other.title}.")
+    return found
+
+
+def stacks_of(items: Sequence[Item]) -> dict[str, list[Item]]:
+    stacks = defaultdict(list)
+    for item in items:
+        if item.stack:
+            stacks[item.stack].append(item)
+    return stacks
+
+
+def pair_up(sides: Sides, split: str, reads_headers: bool = True) -> Sides:
+    """The items that have partners, in one order and under the sources' names. Each target is laid on its source."""
     if len(sides) == 1:
         raise UserError(f"pairs need both {split}A/ and {split}B/.")
-    sources, targets = by_stem(sides["source"]), by_stem(sides["target"])
-    shared = [key for key in sources if key in targets]
-    if not shared:
-        examples = " and ".join(str(items[0].files[0]) for items in sides.values())
+    found = partners(sides["source"], sides["target"])
+    if not found:
+        examples = " and ".join(items[0].title for items in sides.values())
         raise UserError(f"no files in {split}A/ and {split}B/ share a stem, as pairs must. Compare {examples}.")
-    for a, b in ((sources[key], targets[key]) for key in shared):
-        if a.header and b.header and a.header.slices != b.header.slices:
-            raise UserError(
-                f"{a.title} has {a.header.slices} slices and {b.title} has {b.header.slices}. Make them alike."
-            )
-    alone = [item.title for key, item in (sources | targets).items() if key not in sources or key not in targets]
-    if alone:
+    used = {*found, *found.values()}
+    if alone := [item.title for items in sides.values() for item in items if item not in used]:
         note("\n  ".join([f"Leaving out {len(alone)} files without a partner:", *alone[:MOST_NAMED]]))
-    return {
-        "source": [sources[k] for k in shared],
-        "target": [replace(targets[k], name=sources[k].name, stack=sources[k].stack) for k in shared],
-    }
+    stacks, targets = stacks_of(sides["target"]), []
+    for source, target in found.items():
+        if source.header and target.header and source.header.slices != target.header.slices:
+            counts = f"{source.title} has {source.header.slices} slices and {target.title} has {target.header.slices}"
+            raise UserError(f"{counts}. Make them alike.")
+        if reads_headers:
+            target = descriptions.turned_item(*descriptions.laid_on(source, target, stacks.get(target.stack, ())))
+        targets.append(replace(target, name=source.name, stack=source.stack))
+    return {"source": list(found), "target": targets}
 
 
 def with_masks(sides: Sides, folder: Path, pages: str | None = None) -> Sides:
     """Note where each image's mask is. Nothing reads it until a segmenter asks."""
     palette: dict[int, tuple[int, ...]] = {}
-    masks = {}
-    for mask in items_at(folder, Recipe(pages=pages)):
-        of_slice, of_file = partial(mask_values, mask.decode, mask.title), partial(read_mask, mask.files[0], palette)
-        masks[stem(mask)] = of_slice if mask.stack else of_file
-    return {
-        side: [replace(e, mask=masks[stem(e)]) if stem(e) in masks else e for e in items]
-        for side, items in sides.items()
-    }
+    masks = items_at(folder, Recipe(pages=pages))
+    stacks = stacks_of(masks)
+
+    def read(item: Item, mask: Item) -> Tensor:
+        mask, turn = descriptions.laid_on(item, mask, stacks.get(mask.stack, ()))
+        return turned(mask_values(mask.decode, mask.title) if mask.stack else read_mask(mask.files[0], palette), turn)
+
+    marked = {}
+    for side, items in sides.items():
+        found = partners(items, masks)
+        marked[side] = [replace(x, mask=partial(read, x, found[x])) if x in found else x for x in items]
+    return marked
 
 
 def read_mask(path: Path, palette: dict[int, tuple[int, ...]] | None = None) -> Tensor:

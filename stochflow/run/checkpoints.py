@@ -13,7 +13,7 @@ from stochflow.config import Config
 from stochflow.run import migrations
 from stochflow.run.provenance import Code
 
-FILE, FORMAT = "checkpoint.pt", 3
+FILE, FORMAT = "checkpoint.pt", 4
 OPTIONS_FILE = "options.json"  # the options again, for people to read
 
 Options = dict[str, Any]  # the fields of a Config, and "method": "flow" or a baseline's name
@@ -81,6 +81,8 @@ def load(run: Path) -> Checkpoint:
         checkpoint = migrations.from_format_1(checkpoint)
     if checkpoint["format"] <= 2:
         checkpoint = migrations.from_format_2(checkpoint)
+    if checkpoint["format"] <= 3:
+        checkpoint = migrations.from_format_3(checkpoint)
     defaults = {field.name: field.default for field in fields(Config)}  # for the options that were added since
     if unknown := checkpoint["options"].keys() - {*defaults, "method"}:
         raise UserError(f"{run} has the option {min(unknown)}, which this code lacks. Use the fork that made it.")

@@ -16,7 +16,8 @@ from stochflow.run.checkpoints import OPTIONS_FILE, Checkpoint, Options
 LOCK = ".training.lock"
 FREE_OPTIONS = {  # may change when resuming
     "data", "root", "out", "steps", "epochs", "save_every", "accumulate", "solver", "solver_steps", "kappa", "leap",
-    "carved", "nodata", "pages", "channel_files",  # if one changes a training image, the digest of the inputs tells
+    # If one of these changes a training image, the digest of the inputs tells.
+    "carved", "nodata", "pages", "channel_files", "reads_headers",
 }  # fmt: skip
 
 

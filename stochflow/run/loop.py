@@ -96,7 +96,17 @@ def restore(state: State, saved: Mapping[str, Any]) -> int:
     """Load a snapshot into the networks and optimisers, and return its step."""
     for name, part in state.items():
         part.load_state_dict(saved[name])
+        if isinstance(part, torch.optim.Optimizer):
+            match_layouts(part)
     return saved["step"]
+
+
+def match_layouts(optimiser: torch.optim.Optimizer) -> None:
+    """Give Adam's moments their weights' memory layout, which depends on the device. Its fused step assumes it."""
+    for weight, moments in optimiser.state.items():
+        for name, moment in moments.items():
+            if moment.ndim and moment.stride() != weight.stride():
+                moments[name] = torch.empty_like(weight).copy_(moment)
 
 
 @contextmanager

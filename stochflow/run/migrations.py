@@ -33,9 +33,15 @@ def from_format_1(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def from_format_2(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Format 2 in today's form. It had none of the safeguards, and goes on without them."""
+    """Format 2 in the form of format 3. It had none of the safeguards, and goes on without them."""
     codec = checkpoint["codec"] | {"kernel": None, "keeps_brightness": False, "keeps_tails": False}
     return checkpoint | {"options": checkpoint["options"] | {"plain": True}, "codec": codec}
+
+
+def from_format_3(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Format 3 in today's form. It keeps the images and the split that it had, and its gaps stay unfilled."""
+    codec = checkpoint["codec"] | {"fills_gaps": False}
+    return checkpoint | {"options": checkpoint["options"] | {"reads_headers": False}, "codec": codec}
 
 
 def recover_domains(run: Path, checkpoint: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -9,7 +9,7 @@ from typing import Any
 from stochflow import UserError, processes, tasks
 from stochflow.cli import note
 from stochflow.config import Config
-from stochflow.data import Dataset, Split, checks
+from stochflow.data import Dataset, Split, checks, layouts
 from stochflow.hashing import digest
 from stochflow.run import AUTOENCODER, PICTURE, Run, autoencoders, checkpoints, folder, held_out, options, provenance
 from stochflow.run.checkpoints import Checkpoint
@@ -38,6 +38,8 @@ def open_run(
     the method or its autoencoder wants a `fixed_range`: black at -1 and white at 1.
     """
     run = find_run(flags, method, settings, arrays)
+    if options.is_folder(run.config):
+        layouts.refuse_output_among(Path(run.config.data), run.folder)
     processes.check_batch(run.config.batch, run.config.accumulate)
     if run.inputs != processes.on_first(str, run.inputs):
         raise UserError("this machine's training images differ from the first machine's.")

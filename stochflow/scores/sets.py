@@ -14,7 +14,7 @@ from stochflow.data.brightness import to_signed
 from stochflow.data.listing import output_names
 from stochflow.data.rescaling import rescaled
 from stochflow.pixels import repeat_channels
-from stochflow.translate.outputs import CLASSES, RECORD, read_record
+from stochflow.translate.folder import CLASSES, RECORD, read_record
 
 KINDS = ("generated", "target", "source", "truth")
 FEW_IMAGES = 100  # in each set, for an FID

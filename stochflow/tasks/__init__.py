@@ -12,7 +12,7 @@ from typing import Any
 from stochflow import UserError
 from stochflow.cli import note
 from stochflow.config import ARRAYS, SAFEGUARDED_STEPS, Config
-from stochflow.data import Dataset, layouts
+from stochflow.data import Dataset, checks, layouts
 from stochflow.data.duplicates import mark_duplicates
 from stochflow.data.patches import cut_dataset
 from stochflow.tasks import arrays, folder
@@ -89,6 +89,8 @@ def load(config: Config, given: arrays.Arrays | None = None) -> Dataset:
         channels, size, _ = (images := dataset["train"][side]).shape
         note(f"{side}: {counts}; {size} px, {channels} x {images.dtype}")
     check_classes(dataset, config)
+    if config.data not in TASKS:
+        checks.note_classes(dataset["train"])
     return dataset
 
 

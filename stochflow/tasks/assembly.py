@@ -7,7 +7,7 @@ from statistics import median_low
 
 from stochflow import UserError, survey
 from stochflow.cli import note
-from stochflow.data import Dataset, ImageSet, Item, Listing, Recipe, Sides, checks, transforms
+from stochflow.data import Dataset, ImageSet, Item, Listing, Recipe, Sides, checks, descriptions, transforms
 from stochflow.data.brightness import valid
 from stochflow.pixels import summarise
 
@@ -38,9 +38,18 @@ def build_dataset(
             note(f"{oblong} {side} images are not square: training and the test split use their central squares.")
         resized = any(item.size != item.shape[1:] for item in found["train"][side])
         if resized and not size:
-            note("Some targets have another size than their sources, and are resampled to it.")
+            finest, coarse = median_low(min(x.shape[1:]) for x in items), median_low(min(x.size) for x in items)
+            loss = (
+                f" That loses their detail: --size {finest} keeps it, by enlarging the sources."
+                if finest > coarse
+                else ""
+            )
+            note(f"Some targets have another size than their sources, and are resampled to it.{loss}")
         resized_to = size or (median_low(min(item.size) for item in items) if resized else None)
-        recipe = with_file_facts(replace(recipe, file_dtype=dtype, resized_to=resized_to), items)
+        recipe = replace(
+            recipe, file_dtype=dtype, resized_to=resized_to, levels=checks.range_of_levels(items, channels)
+        )
+        recipe = with_shapes(descriptions.describe(items, recipe), items)
         if resized:
             unrounded = survey.make_set(found["train"][side], channels, "float32", recipe, central)
             dtype = number_type(unrounded.spread(32), dtype)
@@ -80,16 +89,14 @@ def with_sizes(split: Sides, size: int | None, recipes: dict[str, Recipe], paire
     return sized
 
 
-def with_file_facts(recipe: Recipe, items: Sequence[Item]) -> Recipe:
-    """The recipe, with what a run should remember of the files: their size and shape, and the size of their pixels."""
-    heights = [item.header.pixel_size[0] for item in items if item.header and item.header.pixel_size]
+def with_shapes(recipe: Recipe, items: Sequence[Item]) -> Recipe:
+    """The recipe, with what a run should remember of the files' size and shape."""
     shorter_edge = median_low(min(item.shape[1:]) for item in items)
     aspects = [item.shape[2] / item.shape[1] for item in items]
     return replace(
         recipe,
         file_side=shorter_edge,
         aspects=(min(aspects), max(aspects)),
-        pixel_sizes=(min(heights), max(heights)) if heights else None,
         own_resolution=recipe.own_resolution and recipe.resized_to in (None, shorter_edge),
     )
 

@@ -4,6 +4,7 @@ The paper names neither its label file nor its split. We take CheXpert's labels,
 The data may not be shared, and a run folder holds some of it.
 """
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -29,16 +30,21 @@ def find_table(config: Config, kind: str) -> Path:
     return min(published.locate(config, pattern, INSTRUCTIONS).glob(pattern))
 
 
+def plain(cell: str) -> str:
+    """A cell without the ".0" that a spreadsheet adds to a number, and without a trailing period."""
+    return re.sub(r"\.0*$", "", cell)
+
+
 def load(config: Config) -> Dataset:
     metadata, labels = find_table(config, "metadata"), find_table(config, "chexpert")
     side_of = {
-        study.removesuffix(".0"): published.code(finding, EFFUSION, "Pleural Effusion", labels)
+        plain(study): published.code(finding, EFFUSION, "Pleural Effusion", labels)
         for study, finding in published.read_table(labels, ["study_id", "Pleural Effusion"])
     }
     sides, absent = Sides(source=[], target=[]), 0
     columns = ["dicom_id", "subject_id", "study_id", "ViewPosition"]
-    for dicom, patient, study, view in published.read_table(metadata, columns):
-        patient, study = patient.removesuffix(".0"), study.removesuffix(".0")  # as a spreadsheet may write them
+    for row in published.read_table(metadata, columns):
+        dicom, patient, study, view = map(plain, row)
         if view.upper() == "AP" and (side := side_of.get(study)):
             path = metadata.parent / "files" / f"p{patient[:2]}" / f"p{patient}" / f"s{study}" / f"{dicom}.jpg"
             if path.exists():

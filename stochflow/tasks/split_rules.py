@@ -8,13 +8,16 @@ from itertools import product
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from stochflow import UserError
+from scipy.cluster.hierarchy import DisjointSet
+
+from stochflow import UserError, formats
 from stochflow.cli import note
 from stochflow.config import ARRAYS, Config
-from stochflow.data import Dataset, Item, Listing, Recipe, Sides, patches, transforms
+from stochflow.data import Dataset, Item, Listing, Recipe, Sides, descriptions, patches, transforms
 from stochflow.tasks import splits
 
 ENOUGH_SUBFOLDERS = 4  # one for validation, one for the test, and two to train on
+ENOUGH_PATIENTS = 3  # one for each split
 FEW = 20  # with fewer large images on a side, regions of them are held out, and not whole ones
 SIDES, HELD_OUT = ("source", "target"), ("val", "test")
 
@@ -28,6 +31,10 @@ class Rule(NamedTuple):
 
 def split(given: Listing, recipes: dict[str, Recipe], config: Config) -> Dataset:
     """The splits that are `given`, and the others taken from the training images: whole ones, or strips of them."""
+    if config.reads_headers and not config.paired:
+        wanted = descriptions.facings_of(given["train"]["source"])
+        for sides in (sides for sides in given.values() if "target" in sides):
+            sides["target"] = descriptions.facing_like(sides["target"], wanted)
     train, rule = given["train"], choose(given["train"], config)
     lacking = {
         side: tuple(name for name in HELD_OUT if side not in given[name] or name + letter in config.carved)
@@ -65,11 +72,20 @@ def choose(train: Sides, config: Config) -> Rule:
         return Rule(by_image, "by image")
     if config.split_by is not None:
         return Rule(by_pattern(config.split_by), f"by the match of {config.split_by} in each path", list(train), True)
+    rule = by_place(train, config, by_image)
+    return by_patient(train, rule, by_image) if config.reads_headers else rule
 
+
+def by_place(train: Sides, config: Config, by_image: splits.Unit) -> Rule:
+    """Whole subfolders if there are enough, and otherwise whole files."""
     stacked = [side for side, own in train.items() if any(e.stack for e in own) and len({e.files for e in own}) > 1]
+    names = [{formats.stem(item.stack).casefold() for item in items if item.stack} for items in train.values()]
+    on_both_sides = names[0] & names[1] if config.reads_headers and by_image is splits.alone else set()
 
     def single(side: str, item: Item) -> Hashable:
-        """A stack's slices stay together, unless it is its side's only file."""
+        """A stack's slices stay together, unless it is its side's only file. So do two stacks with one name."""
+        if side in stacked and formats.stem(item.stack).casefold() in on_both_sides:
+            return formats.stem(item.stack).casefold()
         return by_image(side, replace(item, name=item.stack) if item.stack and side in stacked else item)
 
     def subfolders(item: Item) -> tuple[str, ...]:
@@ -94,6 +110,38 @@ def choose(train: Sides, config: Config) -> Rule:
 
     others = "".join(f", but the {side}s, which have too few, by image" for side in train if side not in depths)
     return Rule(unit, f"by {word}{others}", depths, True)
+
+
+def by_patient(train: Sides, rule: Rule, by_image: splits.Unit) -> Rule:
+    """The rule, with each patient's images kept together too, on the sides whose files name enough patients.
+
+    Subfolders also stay whole, unless they join so many patients that too few units are left.
+    """
+    patients = {
+        side: {item: item.header.patient for item in items if item.header and item.header.patient}
+        for side, items in train.items()
+    }
+    tagged = [side for side in train if len(set(patients[side].values())) >= ENOUGH_PATIENTS]
+    if not tagged:
+        reason = f" (there are fewer than {ENOUGH_PATIENTS} patients to split by)" if any(patients.values()) else ""
+        return rule._replace(phrase=rule.phrase + reason)
+    for whole_subfolders in (True, False):
+        joined = DisjointSet()
+        for side, items in train.items():
+            for item in items:
+                patient = patients[side].get(item) if side in tagged else None
+                unit = rule.unit if whole_subfolders or not patient else by_image
+                joined.add((side, item.name))
+                for link in [("unit", unit(side, item)), *([("patient", patient)] if patient else [])]:
+                    joined.add(link)
+                    joined.merge((side, item.name), link)
+        if all(len({joined[side, item.name] for item in train[side]}) >= ENOUGH_PATIENTS for side in tagged):
+            break
+    first: dict[Hashable, Hashable] = {}  # a unit is known by its first image, so that no patient's ID decides anything
+    for side, items in train.items():
+        for item in items:
+            first.setdefault(joined[side, item.name], (side, item.name))
+    return Rule(lambda side, item: first[joined[side, item.name]], "by patient", {*rule.grouped, *tagged}, True)
 
 
 def shallowest_with_enough(paths: set[tuple[str, ...]]) -> int:

@@ -1,15 +1,17 @@
 """From inputs to outputs. A `Translator` feeds any method with sets, files or arrays, and collects what it returns."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from stochflow import devices, formats
+from stochflow import UserError, devices, formats
 from stochflow.data import Domain, ImageSet, Split, arrays, concatenate, label_numbers
+from stochflow.hashing import digest
 from stochflow.run import Run
 from stochflow.run.encoding import Codec
 from stochflow.translate import classes, inputs, outputs, tiling
@@ -72,6 +74,10 @@ class Translator:
         """The translation of an array or a tensor, or of each in a list, in the same form."""
         is_list = isinstance(images, list | tuple)
         given = images if is_list else [images]
+        if len(self.run.classes) > 1 and options.label is None:
+            raise UserError(
+                f"this flow has classes. Give the one to translate to as `label`: {', '.join(self.run.classes)}."
+            )
         if not given:
             return []
         forms, sources, names = inputs.from_arrays(given, *self.domains, options)
@@ -84,8 +90,10 @@ class Translator:
 
     def write_files(self, out: Path, sources: ImageSet, layout: Tiling, **record: Any) -> None:
         """Write an output folder with the translations of a user's files."""
-        generated = self.tiled(sources, layout)
-        outputs.write_files(out, self.run.folder, self.record | record, sources, generated, self.domains[1])
+        record, images = self.record | record, [(x.name, x.digest, x.label, x.size) for x in sources]
+        job = digest(record, self.run.inputs, self.run.options, images, asdict(sources.recipe), layout)
+        translate = partial(self.tiled, layout=layout)
+        outputs.write_files(out, self.run.folder, record, sources, translate, self.domains[1], job)
 
     def write_split(self, out: Path, sources: ImageSet, held_out: Split, **record: Any) -> None:
         """Write an output folder with the translations of a held-out split's sources, and with that split."""

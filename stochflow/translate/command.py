@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stochflow import cli
 from stochflow.run import held_out
-from stochflow.translate import Translator, classes, film, inputs, outputs, tiling
+from stochflow.translate import Translator, classes, film, folder, inputs, tiling
 from stochflow.translate.options import InputOptions, sampling_flags
 
 
@@ -25,7 +25,7 @@ def parse(description: str | None, sampler: type, argv: Sequence[str]) -> tuple[
     parser.add_argument("--animate", action="store_true", help="also film the first images' way, as DIR/flow.gif")
     parser.add_argument("--keep-duplicates", action="store_true", help="keep held-out images that were trained on")
     args = parser.parse_args(argv)
-    outputs.check(args.out, args.input)
+    folder.check(args.out, args.input)
     return args, cli.given(args, sampling_flags(sampler))
 
 
@@ -42,4 +42,4 @@ def write(args: argparse.Namespace, translator: Translator, trajectory: film.Tra
         sources, layout = translator.sources_of(split, record["class"]), tiling.ONE_PIECE
         translator.write_split(args.out, sources, split, split=name, **record)
     if args.animate:
-        film.draw(args.out / outputs.FILM, translator, tiling.first_tiles(sources, layout), layout, trajectory, times)
+        film.draw(args.out / folder.FILM, translator, tiling.first_tiles(sources, layout), layout, trajectory, times)

@@ -11,7 +11,7 @@ import numpy as np
 from stochflow import UserError, formats, survey
 from stochflow.cli import note
 from stochflow.config import nodata_codes
-from stochflow.data import Domain, ImageSet, Item, Recipe, arrays, checks
+from stochflow.data import Domain, ImageSet, Item, Recipe, arrays, checks, descriptions
 from stochflow.data.folders import half_of, items_at
 from stochflow.data.transforms import new_size
 from stochflow.translate.options import InputOptions
@@ -46,7 +46,7 @@ def from_arrays(
 
     Images are named after their pixels, so that an image's noise does not depend on what comes with it.
     """
-    channels = None if start.recipe.bands else start.shape[0]  # before bands are picked, there may be any number
+    channels = start.recipe.file_bands if start.recipe.bands else start.shape[0]
     forms = [arrays.unpack(array, "the array", options.channels_first, channels) for array in given]
     every = [image for form in forms for image in form.images]
     items = arrays.as_items(every, "the array", start.recipe.file_dtype or start.dtype)
@@ -73,19 +73,19 @@ def prepare(items: Sequence[Item], start: Domain, end: Domain, options: InputOpt
     for item in items:
         require_room(item, size, start, end)
         if not options.any_units:
-            checks.require_same_pixels(item, start, resized=bool(size))
+            descriptions.require_like_training(item, start, resized=bool(size))
     items = survey.examine([(item, recipe) for item in items], cached=False)
     checks.require_alike(items, channels, recipe.file_dtype or start.dtype, "the run's source")
+    checks.require_every_band(items)
     checks.require_tagged(items, recipe, channels, start.black_white)
+    if not options.any_units:
+        checks.require_same_units(items, start)
     items = [replace(item, size=new_size(item.shape[1:], size, recipe.squash)) for item in items]
     if any(item.size != item.shape[1:] for item in items):
         note(f"Each image is resized, with its shorter edge at the run's {size} px. --scene keeps its size.")
     elif options.scene and start.scale != 1:
         note(f"Translating at {start.scale:.3g} times the images' resolution, as in training. Outputs keep their size.")
-    images = survey.make_set(sorted(items, key=lambda item: item.size), channels, start.dtype, recipe)
-    if not options.any_units:
-        checks.require_same_units(images, start)
-    return images
+    return survey.make_set(sorted(items, key=lambda item: item.size), channels, start.dtype, recipe)
 
 
 def require_room(item: Item, size: int | None, start: Domain, end: Domain) -> None:

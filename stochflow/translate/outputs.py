@@ -1,110 +1,31 @@
-"""The output folder, which every method writes and `metrics.py` scores.
-
-    generated/   source/   target/   truth/     lossless images; source, generated and truth share their names
-    previews/                                   8-bit PNGs of the images that a viewer could not show
-    classes.json                                the class of each generated and target file, if there are classes
-    grid.png   sampling.json
-
-It only ever holds one call's work. An earlier call's files move to earlier/1, earlier/2 and so on.
-"""
+"""Writing an output folder's images, previews, classes and picture. `folder.py` sees that nothing is lost."""
 
 import json
 import math
-import os
-import shutil
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from itertools import chain, count, islice
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from filelock import FileLock
 from torch import Tensor
 from tqdm import tqdm
 
-from stochflow import UserError
 from stochflow.cli import command, note
 from stochflow.data import Domain, ImageSet, Item, Split, transforms
 from stochflow.data.listing import output_names
 from stochflow.formats import viewable, write_image
 from stochflow.plots import COLUMNS, draw_grid, to_rgb
-from stochflow.run.checkpoints import OPTIONS_FILE
-from stochflow.storage import privacy
+from stochflow.translate.folder import CLASSES, finished, output_folder, whole_files
 from stochflow.translate.tiling import Output
 
-RECORD, CLASSES, STAGING, EARLIER = "sampling.json", "classes.json", ".unfinished", "earlier"
-FILM, ADAPT_PICTURE = "flow.gif", "adapt.png"  # sample.py --animate and floweo.adapt add these
-ENTRIES = ["generated", "source", "target", "truth", "previews", "grid.png", FILM, ADAPT_PICTURE, CLASSES, RECORD]
 PREVIEW_VALUES = 2**24  # a larger image's preview skips pixels
 
 Result = TypeVar("Result")
-
-
-def check(out: Path, inputs: Path | None) -> None:
-    """Refuse a folder in which we would disturb the inputs, or files that are not ours."""
-    if out.is_file():
-        raise UserError(f"--out {out} is a file. Give a folder.")
-    if inputs is not None:
-        if out.resolve().is_relative_to(inputs.resolve()):
-            raise UserError(f"--out {out} lies within --input, where outputs would pass for inputs. Choose another.")
-        if any(inputs.resolve().is_relative_to((out / entry).resolve()) for entry in ENTRIES):
-            raise UserError(f"--input {inputs} is among the outputs that go in {out}. Choose another --out.")
-    foreign = [entry for entry in ENTRIES if (out / entry).exists() and not (out / RECORD).exists()]
-    if foreign:
-        raise UserError(f"{out / foreign[0]} exists, and is not from an earlier sampling. Choose another --out.")
-
-
-@contextmanager
-def fresh(out: Path, record: dict[str, Any]) -> Iterator[Path]:
-    """Give an empty folder to write in. Its files reach `out` only once all of them are written."""
-    out.mkdir(parents=True, exist_ok=True)
-    with FileLock(out / ".sampling.lock"):
-        staging = out / STAGING
-        shutil.rmtree(staging, ignore_errors=True)
-        try:
-            staging.mkdir()
-            yield staging
-            (staging / RECORD).write_text(json.dumps(record, indent=2) + "\n")
-        except BaseException as error:
-            shutil.rmtree(staging, ignore_errors=True)
-            if isinstance(error, OSError):
-                raise UserError(
-                    f"cannot write in {out}: {error.strerror or error}. Earlier outputs are unharmed."
-                ) from None
-            raise
-        if (out / RECORD).exists():
-            earlier = next(folder for n in count(1) if not (folder := out / EARLIER / str(n)).exists())
-            earlier.mkdir(parents=True)
-            move(ENTRIES, out, earlier)
-            note(f"The earlier outputs have moved to {earlier}.")
-        move(ENTRIES[::-1], staging, out)  # the record leaves last and arrives first, so images never lack theirs
-        staging.rmdir()
-
-
-def read_record(folder: Path | None, name: str) -> dict[str, Any]:
-    try:
-        return json.loads((folder / name).read_bytes()) if folder and (folder / name).exists() else {}
-    except ValueError as error:
-        raise UserError(f"{name} in {folder} is damaged: {error}") from None
-
-
-def move(entries: list[str], old: Path, new: Path) -> None:
-    for entry in entries:
-        if (old / entry).exists():
-            (old / entry).rename(new / entry)
-
-
-@contextmanager
-def output_folder(out: Path, run: Path, record: dict[str, Any], sets: Iterable[ImageSet]) -> Iterator[Path]:
-    """A `fresh` folder whose record describes the run, and which is as private as the files of those sets."""
-    record |= {"run": os.path.relpath(run.resolve(), out.resolve()), "options": read_record(run, OPTIONS_FILE)}
-    with privacy.as_private_as({path for images in sets for path in images.paths()}, out), fresh(out, record) as folder:
-        yield folder
-    print(f"Images:  {out / 'generated'}")
 
 
 def write_split(
@@ -118,7 +39,7 @@ def write_split(
 ) -> None:
     """Save the translations of `sources` into `domain` as they come, and beside them the split that they are from."""
     record = record | {"paired": split["target"].paired, "invert": sources.recipe.negative}
-    with output_folder(out, run, record, split.values()) as folder:
+    with output_folder(out, run, record, split.values(), ["generated", *split]) as folder:
         batches = with_progress(timed(generated, record), len(sources))
         files, first = write_set(folder, "generated", sources.names, batches, domain.black_white)
         classes = {"generated": labels_of(files, sources)}
@@ -134,25 +55,38 @@ def write_split(
 
 
 def write_files(
-    out: Path, run: Path, record: dict[str, Any], sources: ImageSet, generated: Iterable[Output], domain: Domain
+    out: Path,
+    run: Path,
+    record: dict[str, Any],
+    sources: ImageSet,
+    translate: Callable[[ImageSet], Iterable[Output]],
+    domain: Domain,
+    job: str,
 ) -> None:
-    """Save the translation of each of a user's files in that file's likeness. A stack's slices become a stack again."""
-    record, files = record | {"split": None, "paired": False}, {}
-    members = defaultdict(list)  # the items of each input file
+    """Save the translation of each of a user's files in that file's likeness. A stack's slices become a stack again.
+
+    `job` is a digest of all that the outputs depend on. The same job goes on where an interrupted one stopped.
+    """
+    record, members = record | {"split": None, "paired": False}, defaultdict(list)  # the items of each input file
     for item in sources:
         members[item.stack or item.name].append(item)
-    images = map(itemgetter(1), timed(generated, record))
+    stems = dict(zip(members, output_names(list(members)), strict=True))
 
-    def write(folder: Path, stem: str, first: Item, count: int) -> Path:
+    def write(folder: Path, stem: str, first: Item, count: int) -> str:
         image = stacked(images, count) if first.stack else next(images)
         write_preview(folder / "previews/generated", stem, image, domain.black_white)
-        return write_image(folder / "generated", stem, image, first.files[0], sources.recipe.pages)
+        path = write_image(folder / "generated", stem, image, first.files[0], sources.recipe.pages)
+        return path.relative_to(folder / "generated").as_posix()
 
-    with output_folder(out, run, record, [sources]) as folder:
-        for stem, items in zip(output_names(list(members)), members.values(), strict=True):
-            path = write(folder, stem, items[0], len(items))
-            files[items[0].name] = path.relative_to(folder / "generated").as_posix()
-        write_classes(folder, {"generated": labels_of(files, sources)})
+    with output_folder(out, run, record, [sources], ["generated"], job) as folder:
+        done = finished(folder)
+        if done:
+            note(f"{len(done)} of the {len(members)} files are translated already. Going on with the others.")
+        left = {name: items for name, items in members.items() if items[0].name not in done}
+        images = map(itemgetter(1), timed(translate(sources.of(chain(*left.values()))), record))
+        for name, items in left.items():
+            whole_files(folder, items[0].name, partial(write, stem=stems[name], first=items[0], count=len(items)))
+        write_classes(folder, {"generated": labels_of(finished(folder), sources)})
         deque(images, maxlen=0)  # which ends their progress bar
 
 
