@@ -42,7 +42,7 @@ def test_an_unpaired_flow_does_not_learn_to_draw_its_targets_gaps(tmp_path):
 
 
 def test_gaps_in_nearly_every_block_are_refused_with_the_way_out(tmp_path):
-    root = make_floats(tmp_path / "data", noise, lambda rng, x: np.where(rng.random(x.shape) < 0.4, np.nan, x))
+    root = make_floats(tmp_path / "data", noise, lambda rng, x: np.where(rng.random(x.shape) < 0.7, np.nan, x))
     with pytest.raises(UserError, match="--vae none"):
         fit("--data", root)
     assert checkpoints.load(fit("--data", root, "--vae", "none"))["losses"].isfinite().all()

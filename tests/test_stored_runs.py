@@ -14,6 +14,7 @@ FLAGS = {  # that each format's run was made with
     1: "--size 8 --two-stage --width 8 --vae-width 4 --vae-steps 20 --batch 4 --source-noise 0.1",
     2: "--size 8 --two-stage --width 8 --batch 4",
     3: "--size 8 --two-stage --width 8 --batch 4",
+    4: "--size 8 --two-stage --width 8 --batch 4",
 }
 
 

@@ -270,7 +270,9 @@ def unit_signs(own: Tensor, least: Tensor, greatest: Tensor, domain: Domain) -> 
     divided = median.abs() < usual_level / 3
     divided |= (floor > 0) & (low < floor / 3) & (high < top / 3)
     divided |= (floor >= 0) & (high > 0) & (high < least_high / 4) & (grain <= least_grain / 3)
+    divided &= (least_median <= 0) | (high * least_median <= 3 * top * median)  # else it is sparser, and not dimmer
     on_the_ground = (low >= floor / 2) & (median <= 2 * most_low + 3 * grain)
+    on_the_ground |= (high - low < 8 * grain) & (median >= floor / 2) & (median <= 2 * most_low)  # nothing but noise
     is_empty = torch.where(floor > 0, on_the_ground, (grain > least_grain / 3) & (least_grain > 0))
     is_divided = (divided & ~is_empty)[greatest > least].all()  # other units change every band
     is_familiar = ((own >= lowest) & (own <= highest)).all(dim=0)  # as each training image is

@@ -15,7 +15,6 @@ from stochflow.hashing import digest
 
 SIZE = 32  # images are compared in gray, at this size or less
 NEIGHBOURS = 4  # a copy is much nearer to its original than to the last of this many nearest images
-SEQUENCE = 0.4  # and it is this much nearer than that original is to any of them, unlike the next frame of a film
 LUMA = torch.tensor([0.299, 0.587, 0.114])[:, None, None]
 
 
@@ -66,15 +65,24 @@ def search(held: list[ImageSet], train: ImageSet) -> list[str]:
         original = train.items[int(nearest[i, 0])]
         y, lossy = thumbnail(original, size), items[i].is_lossy or original.is_lossy
         error = (x[i] - y).square().mean().sqrt() / y.std()
-        others = thumbnails(train.take(nearest[i, 1:].tolist()), size)
-        steps = (others - y).flatten(1).norm(dim=1)
-        if (distances[i, 0] > SEQUENCE * steps[steps > 0]).any():
+        if is_next_frame(x[i], y, thumbnails(train.take(nearest[i, 1:].tolist()), size)):
             continue
         same_noise = (detail(x[i]).sign() * detail(y).sign()).mean() > 0.35
         stands_out = ratios[i] < 0.25
         if error < 0.5 and ((same_noise and (lossy or stands_out)) or (lossy and stands_out and error < 0.15)):
             copies.append(items[i].digest)
     return copies
+
+
+def is_next_frame(image: Tensor, nearest: Tensor, others: Tensor) -> bool:
+    """Whether an image differs from its nearest one as that does from its own neighbours, like a film's next frame.
+
+    Such a difference is about as large as theirs, or is a good part of one and points along it. A copy's is neither.
+    """
+    own, steps = (image - nearest).flatten(), (others - nearest).flatten(1)
+    steps = steps[steps.any(dim=1)]  # the training images may hold copies too
+    share, along = own.norm() / steps.norm(dim=1), F.cosine_similarity(own[None], steps).abs()
+    return bool(((share > 0.65) | ((share > 0.25) & (along > 0.55))).any())
 
 
 def thumbnails(images: ImageSet, size: int) -> Tensor:

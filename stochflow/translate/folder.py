@@ -65,7 +65,7 @@ def require_room(out: Path, needed: Sequence[str]) -> None:
     own = own_entries(out)
     for entry in [*needed, "previews"] if own else ENTRIES:
         if entry not in own and (out / entry).exists():
-            raise UserError(f"{out / entry} is not from an earlier sampling alone. Move it, or choose another --out.")
+            raise UserError(f"{out / entry} is not from an earlier sampling alone. Choose another --out, or move it.")
 
 
 def check(out: Path, inputs: Path | None) -> None:
