@@ -202,6 +202,11 @@ def test_a_slice_and_a_file_of_one_name_get_a_message(folder):
         load(folder)
 
 
+def test_a_batch_size_does_not_lift_the_limit_on_bands():
+    with pytest.raises(UserError, match="301 bands is past the limit"):
+        stochflow.fit(*np.random.default_rng(0).random((2, 6, 4, 4, 301)), batch=8, channels_first=False)
+
+
 def test_notes_say_when_targets_look_like_classes_or_lose_their_detail(tmp_path, capsys):
     rng = np.random.default_rng(0)
     make_floats(tmp_path / "masks", lambda _: smooth(rng, 8, 8, 1), lambda _, x: 10 * (x > 500))

@@ -1,6 +1,7 @@
 """The five datasets of the stochastic-injections paper, on miniature files."""
 
 import csv
+import gzip
 import shutil
 
 import h5py
@@ -148,6 +149,15 @@ def test_mimic_selects_by_view_and_finding_and_keeps_patients_apart(tmp_path, ca
     assert "2 of the selected images are not on disk" in capsys.readouterr().err
     assert dataset["train"]["source"].pixels()[..., -10:, :].min() > 200
     assert_apart(dataset, lambda name: name[:8])
+
+
+def test_mimic_rows_with_a_trailing_period_are_kept(tmp_path):
+    miniatures.mimic(tmp_path / "root")
+    before = names(load("mimic"), "source")
+    for table in tmp_path.glob("root/*metadata*"):
+        header, *rows = gzip.decompress(table.read_bytes()).decode().splitlines()
+        table.write_bytes(gzip.compress("\n".join([header, *(row.replace(",", ".,") + "." for row in rows)]).encode()))
+    assert names(load("mimic"), "source") == before
 
 
 def test_yosemite_downloads_itself_once(tmp_path, monkeypatch):
