@@ -324,7 +324,7 @@ class Codec:
         return convolve(pixels, self.kernel) if domain == "source" and self.kernel is not None else pixels
 
     def normalise(self, pixels: Tensor, domain: str) -> Tensor:
-        return repeat_channels(self.scales[domain].normalise(pixels).to(devices.pick()), self.channels)
+        return repeat_channels(devices.send(self.scales[domain].normalise(pixels)), self.channels)
 
     @torch.no_grad()
     def compress(self, x: Tensor) -> Tensor:
@@ -341,7 +341,7 @@ class Codec:
         """
         if not latents.isfinite().all():
             raise UserError("the flow's output is not finite. Sample with more --steps, or train with a smaller --lr.")
-        x = latents * self.std.to(latents.device) + self.mean.to(latents.device)
+        x = latents * devices.send(self.std, latents.device) + devices.send(self.mean, latents.device)
         if self.vae is not None:
             with devices.mixed_precision():
                 x = self.vae.decode(x)
@@ -352,7 +352,7 @@ class Codec:
         tails = self.scales[start].tails(self.filter(inputs, start)) if self.keeps_tails else None
         pixels = scale.denormalise(x[..., :height, :width].to(devices.precise()), tails).cpu()
         if end == "source" and self.kernel is not None:
-            pixels = deconvolve(pixels, self.kernel)
+            pixels = deconvolve(pixels, self.kernel.cpu())
         return pixels.masked_fill_(where_missing(inputs.cpu()), torch.nan)
 
     def statistics(self) -> dict[str, Any]:
@@ -431,7 +431,9 @@ def build(saved: "SavedAutoencoder") -> nn.Module:
 
 
 def load_codec(run: "Run") -> Codec:
-    """The codec that a run was trained with."""
-    scales = {domain: interpolants.Scale(**scale) for domain, scale in run.codec["scales"].items()}
-    saved = run.autoencoder()
-    return replace(Codec(**run.codec), scales=scales, vae=build(saved) if saved else None)
+    """The codec that a run was trained with. Its statistics go to the device once, so that no step has to copy them."""
+    codec, saved, precise = Codec(**run.codec), run.autoencoder(), devices.precise()
+    scales = {domain: interpolants.Scale(**scale).to(precise) for domain, scale in run.codec["scales"].items()}
+    kernel = None if codec.kernel is None else devices.send(codec.kernel, precise)
+    codec = replace(codec, scales=scales, kernel=kernel, mean=devices.send(codec.mean), std=devices.send(codec.std))
+    return replace(codec, vae=build(saved) if saved else None)

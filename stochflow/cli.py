@@ -5,6 +5,7 @@ import importlib
 import io
 import re
 import shlex
+import subprocess
 import sys
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -29,6 +30,7 @@ SWITCHES = {"any-units", "fast", "invert", "paired", "reverse", "scene"}  # mess
 FLAG = re.compile(
     r"(?<!\S)--([a-z-]+)(?: (-?\d(?:[\de.+-]*\d)?|\w+:0|(?:none|image|heun|train|linear|torchvision)\b))?"
 )
+OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory")  # the last is Windows'
 
 Flags = dict[str, dict[str, Any]]  # an option's name -> the keywords of its add_argument
 
@@ -155,7 +157,8 @@ def command(script: str, *arguments: object) -> str:
     running = Path(sys.argv[0])
     home = Path(stochflow.__path__[-1]) if running.with_name("__init__.py").exists() else running.parent  # `python -m`
     start = ["python", str(home / f"{script}.py")] if running.suffix == ".py" else ["stochflow", script]
-    return shlex.join([*start, *map(str, arguments)])
+    words = [*start, *map(str, arguments)]
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 def run(main: Callable[[Sequence[str]], object]) -> None:
@@ -167,7 +170,7 @@ def run(main: Callable[[Sequence[str]], object]) -> None:
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except (MemoryError, RuntimeError) as error:  # torch's allocators raise the second kind
-        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
+        if isinstance(error, RuntimeError) and not OUT_OF_MEMORY.search(str(error)):
             raise
         sys.exit("error: out of memory. Use fewer or smaller images, --accumulate 2 or a smaller --width.")
     except KeyboardInterrupt:

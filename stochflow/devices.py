@@ -6,6 +6,7 @@ Only the OT coupling waits, once a pool.
 """
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -14,6 +15,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+
+from stochflow import UserError
 
 WORTH_COMPILING = 10_000  # steps; a shorter run would spend longer on compiling than it saves
 RESIDENT_SHARE = 0.25  # of the free GPU memory may hold the latents
@@ -24,9 +27,22 @@ Network = TypeVar("Network", bound=nn.Module)
 def pick() -> torch.device:
     """The device to work on. Processes cannot exchange tensors on Apple's GPU, so torchrun uses the CPU there."""
     if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
+        return supported_gpu(torch.cuda.current_device())
     shared = torch.distributed.is_available() and torch.distributed.is_torchelastic_launched()
     return torch.device("mps" if torch.backends.mps.is_available() and not shared else "cpu")
+
+
+@cache
+def supported_gpu(index: int) -> torch.device:
+    """That CUDA device, unless it is older than all that this build of torch has kernels for."""
+    built = [int(match[1]) for name in torch.cuda.get_arch_list() if (match := re.match(r"sm_(\d+)", name))]
+    major, minor = torch.cuda.get_device_capability(index)
+    if built and 10 * major + minor < min(built):
+        raise UserError(
+            f"this build of torch has no kernels for a GPU of compute capability {major}.{minor}. Install torch's "
+            "CUDA 12.6 build, or set CUDA_VISIBLE_DEVICES=-1 to use the CPU."
+        )
+    return torch.device("cuda", index)
 
 
 def precise() -> torch.device:
@@ -79,6 +95,8 @@ def compiled(network: nn.Module, steps: int) -> Any:
 def send(x: Tensor, device: torch.device | None = None) -> Tensor:
     """Copy to the device without waiting for it."""
     device = device or pick()
+    if device.type == "mps":  # patches are channels_last, on which some of its backward passes fail
+        x = x.contiguous()
     return x.pin_memory().to(device, non_blocking=True) if x.is_cpu and device.type == "cuda" else x.to(device)
 
 

@@ -7,10 +7,10 @@ import sys
 
 import pytest
 import torch
-from conftest import ROOT, TINY, make_pairs
+from conftest import ROOT, TINY, fit, make_pairs
 from test_classes import make_classes
 
-from stochflow import devices
+from stochflow import UserError, cli, devices
 from stochflow.run import checkpoints
 
 
@@ -68,3 +68,31 @@ def test_a_network_is_compiled_only_where_triton_runs(triton, capability, compil
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (capability, 0))
     monkeypatch.setattr(torch, "compile", lambda *_, **__: "compiled")
     assert (devices.compiled("plain", 10**6) == "compiled") == compiled
+
+
+def test_a_gpu_that_torch_has_no_kernels_for_is_named(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "sm_120", "compute_120"])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", {70: (7, 0), 86: (8, 6)}.get)
+    assert devices.supported_gpu(86) == torch.device("cuda", 86)
+    with pytest.raises(UserError, match=r"capability 7\.0.*CUDA 12\.6"):
+        devices.supported_gpu(70)
+
+
+@pytest.mark.loss_plot
+def test_a_log_or_picture_that_cannot_be_replaced_does_not_end_training(folder, capsys):
+    run = fit("--data", folder)
+    for name in ("log.csv", "loss.png", "samples.png"):  # as a file is on Windows while Excel has it open
+        (run / name).unlink()
+        (run / name).mkdir()
+    assert checkpoints.load(fit("--data", folder, "--steps", 8))["step"] == 8
+    assert capsys.readouterr().err.count("Warning: cannot write") == 3
+
+
+def test_windows_gets_its_own_quotes_and_its_lack_of_memory_is_recognised(monkeypatch):
+    def allocate(_):
+        raise RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 9 bytes.")
+
+    with pytest.raises(SystemExit, match="out of memory"):
+        cli.run(allocate)
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert cli.command("sample", r"runs\a", r"my runs\b").endswith(r' runs\a "my runs\b"')

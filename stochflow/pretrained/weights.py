@@ -2,13 +2,16 @@
 
 import hashlib
 import re
+import shutil
 import zipfile
+import zlib
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 from stochflow import UserError, storage
@@ -97,7 +100,22 @@ def read(path: Path) -> Any:
         names = zipfile.ZipFile(path).namelist() if zipfile.is_zipfile(path) else []
         if not (members := [name for name in names if Path(name).name == "model.ckpt"]):
             raise UserError(f"{path} is damaged, or has no model.ckpt in it.")
-        return storage.load(zipfile.Path(path, members[0]))
+        return storage.load(unzipped(path, members[0]))
+
+
+def unzipped(path: Path, member: str) -> Path:
+    """A member of an archive, extracted to the cache once. Within the archive, every seek would inflate it anew."""
+    with zipfile.ZipFile(path) as archive:
+        entry = archive.getinfo(member)
+        extracted = storage.cache_folder("weights") / f"{entry.CRC:08x}-{entry.file_size}.ckpt"
+        with FileLock(extracted.with_suffix(".lock")):
+            if not extracted.exists():
+                try:
+                    with archive.open(entry) as packed, storage.replacing(extracted) as file:
+                        shutil.copyfileobj(packed, file)
+                except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+                    raise UserError(f"{path} is damaged: {error}") from None
+    return extracted
 
 
 def inception(name: str) -> State:

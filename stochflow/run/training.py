@@ -136,7 +136,8 @@ class TrainingRun(Run):
         for step, (v, eta) in enumerate(training, 1):
             held = "{:g},{:g}".format(*held_out[step]) if step in held_out else ","
             lines.append(f"{step},{v:g},{eta:g},{held}")
-        storage.write(self.folder / LOG, "\n".join([*lines, ""]).encode())
+        with storage.dispensable():
+            storage.write(self.folder / LOG, "\n".join([*lines, ""]).encode())
 
     # What a person sees.
 
@@ -167,11 +168,14 @@ class TrainingRun(Run):
         loop.require_finite(ema, step + 1)
         held_out = self.checkpoint["held_out_losses"]
         held_out[step + 1] = losses
-        draw_losses(self.folder / LOSS_PLOT, self.checkpoint["losses"].cpu().numpy(), held_out, self.stage_one_steps)
+        training = self.checkpoint["losses"].cpu().numpy()
+        with storage.dispensable():
+            draw_losses(self.folder / LOSS_PLOT, training, held_out, self.stage_one_steps)
         if self.method == "flow":  # two baselines train a flow too, and sample it in their own way
             stage = " (stage 1: from noise)" if step < self.stage_one_steps else ""
             shown = preview(self.validation, plots.COLUMNS)
-            plots.draw_grid(self.folder / PICTURE, shown, f"validation images at step {step + 1}{stage}")
+            with storage.dispensable():
+                plots.draw_grid(self.folder / PICTURE, shown, f"validation images at step {step + 1}{stage}")
 
     def print_next_steps(self) -> None:
         if not self.temporary:

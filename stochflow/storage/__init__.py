@@ -5,11 +5,10 @@ import math
 import os
 import shutil
 import warnings
-import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -17,6 +16,10 @@ from filelock import FileLock
 
 from stochflow import UserError
 from stochflow.cli import note
+
+
+class CannotWrite(UserError):
+    """A file could not be saved, and is as it was before."""
 
 
 @contextmanager
@@ -32,7 +35,7 @@ def replacing(path: Path, private: bool = False) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}. What was saved before is unharmed.") from None
+        raise CannotWrite(f"cannot write {path}: {error.strerror}. What was saved before is unharmed.") from None
     finally:
         partial.unlink(missing_ok=True)
 
@@ -42,19 +45,28 @@ def write(path: Path, content: bytes | memoryview) -> None:
         file.write(content)
 
 
+@contextmanager
+def dispensable() -> Iterator[None]:
+    """Within this, a file that cannot be written only gets a note. Windows locks a log that is open in Excel."""
+    try:
+        yield
+    except CannotWrite as error:
+        note(f"Warning: {error}")
+
+
 def save(path: Path, value: object) -> None:
     content = io.BytesIO()
     torch.save(value, content)
     write(path, content.getbuffer())
 
 
-def load(path: Path | zipfile.Path) -> Any:
+def load(path: Path) -> Any:
     """Read a torch file of tensors and plain data. Opening someone else's run cannot execute their code."""
     if not path.is_file():
         raise UserError(f"{path} is missing.")
     with path.open("rb") as file:
         try:
-            return torch.load(cast(BinaryIO, file), map_location="cpu", weights_only=True)
+            return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # torch reports damage through half a dozen types
             raise UserError(f"{path} is damaged, or holds more than tensors and plain data.") from error
 

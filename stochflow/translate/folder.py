@@ -88,7 +88,9 @@ def output_folder(
 
     With a `job`, Ctrl-C keeps the files that are finished, and the same job finds them in the folder again.
     """
-    record |= {"run": os.path.relpath(run.resolve(), out.resolve()), "options": read_record(run, OPTIONS_FILE)}
+    same_drive = run.resolve().drive == out.resolve().drive  # on Windows, no relative path leads to another one
+    way_to_run = os.path.relpath(run.resolve(), out.resolve()) if same_drive else str(run.resolve())
+    record |= {"run": way_to_run, "options": read_record(run, OPTIONS_FILE)}
     if data := record["options"].get("data"):
         layouts.refuse_output_among(Path(data), out)
     with privacy.as_private_as({path for images in sets for path in images.paths()}, out):
