@@ -37,7 +37,7 @@ from stochflow.scores import sets
 from stochflow.storage.privacy import as_private_as
 from stochflow.survey import read_folder
 from stochflow.translate import Translator
-from stochflow.translate.folder import ADAPT_PICTURE, RECORD, read_record
+from stochflow.translate.folder import ADAPT_PICTURE, RECORD, read_record, remember
 from stochflow.translate.options import sampling_flags
 from stochflow.translate.outputs import with_progress
 
@@ -151,6 +151,7 @@ def compare(test: Test, adapted: Iterable[ImageSet], picture: Path) -> dict[str,
     with as_private_as(test.source.paths() | test.target.paths(), picture):
         first_few = {kind: images.first(report.COLUMNS) for kind, images in shown.items()}
         report.draw(picture, first_few, test.target, test.predict, test.legend)
+    remember(picture)
     note(f"Picture: {picture}")
     return scores
 

@@ -106,6 +106,7 @@ class Config:
     invert: bool | None = option(
         None, "the targets are bright where the sources are dark", action=argparse.BooleanOptionalAction
     )
+    headers: bool = option(True, "compare files' coordinates and bands, and split by patient (default: yes)")
     split_by: str | None = option(
         None,
         "images whose paths have the same match stay in one split (default: whole subfolders)",
@@ -171,9 +172,6 @@ class Config:
 
     # The parts of a folder, such as "testA", that were taken from its training images. A resumed run keeps them.
     carved: tuple[str, ...] = ()
-
-    # Whether headers decide how images are turned, left out and split. It is false in runs from before format 4.
-    reads_headers: bool = True
 
     @property
     def safeguards(self) -> bool:

@@ -1,6 +1,9 @@
 """What files say of themselves decides how they are paired, split and checked."""
 
 import re
+import shutil
+from contextlib import nullcontext
+from itertools import product
 
 import nibabel
 import numpy as np
@@ -115,6 +118,7 @@ def test_partners_and_channel_files_on_other_ground_are_refused(change, cause, t
         save_raster(tmp_path / name, smooth(rng, 1, 8, 8), **change)
         with pytest.raises(UserError, match=f"trainA/3.*{name}.*{cause}"):
             load(name[:5], **flags)
+        load(name[:5], headers=False, **flags)
 
 
 def test_band_names_counts_and_pixel_widths_are_compared(tmp_path):
@@ -122,6 +126,7 @@ def test_band_names_counts_and_pixel_widths_are_compared(tmp_path):
     for i in range(10):
         for side in "AB":
             save_raster(tmp_path / f"data/train{side}/{i}.tif", smooth(rng, 4, 8, 8), names=names)
+    save_raster(tmp_path / "data/trainA/0.tif", smooth(rng, 4, 8, 8), names=["HH", "HV", *names[2:]])
     run = fit("--data", "data", "--bands", "0,1", "--no-invert")
     for bands, described, cause in [
         (4, {"names": ["VH", "VV", *names[2:]]}, "bands vh, vv, and the run was trained on vv, vh"),
@@ -172,10 +177,10 @@ def test_unpaired_volumes_of_one_name_stay_together_and_an_older_run_keeps_its_s
     rng = np.random.default_rng(0)
     for name in (f"{side}/p{i}.nii" for side in ("trainA", "trainB") for i in range(6)):
         save_volume(tmp_path / "data" / name, smooth(rng, 8, 8, 3))
-    assert apart(load("data"), lambda name: name[:2]) and not apart(load("data", reads_headers=False), lambda x: x[:2])
-    run = train.train({"data": "data", "out": "run", "steps": 1, "width": 8, "reads_headers": False, "invert": False})
+    assert apart(load("data"), lambda name: name[:2]) and not apart(load("data", headers=False), lambda x: x[:2])
+    run = train.train({"data": "data", "out": "run", "steps": 1, "width": 8, "headers": False, "invert": False})
     older = checkpoints.load(run)
-    del older["options"]["reads_headers"]
+    del older["options"]["headers"]
     torch.save(older | {"format": 3}, run / checkpoints.FILE)
     assert checkpoints.load(train.main(["--out", "run", "--steps", "2"]))["step"] == 2
 
@@ -193,6 +198,52 @@ def test_partners_may_differ_by_a_fixed_prefix_or_suffix(names, tmp_path):
     assert sum(len(split["source"]) for split in splits) == 23
     for source, target in (pair for split in splits for pair in zip(*split.values(), strict=True)):
         assert (source.read() + target.read() == 255).all() and (target.mask() > 0).equal(target.read() > 127)
+
+
+def test_names_are_matched_no_more_loosely_than_they_must_be(tmp_path):
+    image = np.zeros((8, 8), "u1")
+    for i in range(12):
+        for name in ("trainA/summer_{}", "trainB/winter_{}", "trainMasks/summer_{}_mask"):
+            save_png(tmp_path / f"data/{name.format(i)}.png", image + i)
+    assert [all(item.mask is None for item in images) for images in load("data")["train"].values()] == [False, True]
+    for names, match in [(("x_1_radar", "x_1_optical"), True), (("paris", "tokyo"), False), (("x_1", "x_2"), False)]:
+        shutil.rmtree("data/test", ignore_errors=True)
+        for side, name in zip("AB", names, strict=True):
+            save_png(tmp_path / f"data/test/{side}/{name}.png", image + 99)
+        with nullcontext() if match else pytest.raises(UserError, match="share a stem"):
+            assert len(load("data", paired=True)["test"]["target"]) == 1
+
+
+def test_studies_stay_whole_where_all_files_name_one_patient(tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    for side, study, i in product("AB", range(5), range(4)):
+        save_slice(
+            tmp_path / f"data/train{side}/{study}-{i}.dcm", smooth(rng, 8, 8), "123", StudyInstanceUID=f"1.{study}"
+        )
+    assert apart(load("data"), lambda name: name[0]) and "fewer than 3 patients" in capsys.readouterr().err
+
+
+def test_a_placeholder_affine_says_nothing_and_held_out_planes_are_checked(tmp_path):
+    rng = np.random.default_rng(0)
+    for i in range(4):
+        save_volume(tmp_path / f"data/trainA/{i}.nii", smooth(rng, 8, 8, 8))
+        save_volume(tmp_path / f"data/trainB/{i}.nii", smooth(rng, 8, 8, 8), affine=np.diag([-1.0, -1, 1, 1]))
+    assert load("data", paired=True)["train"]["target"].paired
+    save_volume(tmp_path / "data/testA/new.nii", smooth(rng, 8, 8, 8), [(2, 1), (0, 1), (1, 1)])
+    with pytest.raises(UserError, match=r"new\.nii has sagittal"):
+        load("data")
+
+
+def test_divided_ct_values_are_refused():
+    rng, radius = np.random.default_rng(0), np.hypot(*np.mgrid[-12:12, -12:12])
+    scans = [
+        np.where(radius < r, smooth(rng, 24, 24) / 2 - 200, -1000) + rng.normal(0, 8, (24, 24))
+        for r in rng.uniform(8, 13, 21)
+    ]
+    flow = stochflow.fit(scans[1:], scans[1:], steps=1, width=8, nodata="none")
+    assert flow(scans[0], steps=1).shape == (24, 24)
+    with pytest.raises(UserError, match="the run has seen"):
+        flow(scans[0] / 10)
 
 
 def test_a_slice_and_a_file_of_one_name_get_a_message(folder):

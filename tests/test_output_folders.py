@@ -34,9 +34,11 @@ def test_only_what_sampling_wrote_moves_to_earlier(run, tmp_path):
     data, out = run.parent / "data", tmp_path / "out"
     translate(run, "--input", data / "testA")
     shutil.copytree(data / "testB", out / "target")
-    (out / "generated/.DS_Store").touch()
+    for name in ("generated/.DS_Store", "flow.gif"):
+        (out / name).touch()
     translate(run, "--input", data / "testA", "--seed", 1)
     assert contents(out / "target") == contents(data / "testB") and (out / "earlier/1/generated/0.png").exists()
+    assert (out / "flow.gif").exists()
     with pytest.raises(UserError, match="target is not from an earlier sampling"):
         translate(run)
     shutil.copy(data / "testB/0.png", out / "generated/mine.png")

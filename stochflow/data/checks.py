@@ -261,7 +261,7 @@ def unit_signs(own: Tensor, least: Tensor, greatest: Tensor, domain: Domain) -> 
         return shifted, flat
 
     lowest, highest = torch.tensor(domain.recipe.levels).view(2, 4, -1)
-    (floor, least_median, least_high, least_grain), (most_low, most_median, top, most_grain) = lowest, highest
+    (floor, least_median, _, least_grain), (most_low, most_median, top, most_grain) = lowest, highest
     shifted |= (high - low > 4 * (top - floor)) & (grain > 4 * most_grain) & (most_grain > 0)  # multiplied
     shifted |= (floor >= 0) & (low < -(top - floor) / 4) & (top > floor)  # centred on 0, for a run that never was
 
@@ -269,11 +269,18 @@ def unit_signs(own: Tensor, least: Tensor, greatest: Tensor, domain: Domain) -> 
     usual_level = torch.where(least_median * most_median > 0, least_median.abs().minimum(most_median.abs()), 0)
     divided = median.abs() < usual_level / 3
     divided |= (floor > 0) & (low < floor / 3) & (high < top / 3)
-    divided |= (floor >= 0) & (high > 0) & (high < least_high / 4) & (grain <= least_grain / 3)
-    divided &= (least_median <= 0) | (high * least_median <= 3 * top * median)  # else it is sparser, and not dimmer
-    on_the_ground = (low >= floor / 2) & (median <= 2 * most_low + 3 * grain)
-    on_the_ground |= (high - low < 8 * grain) & (median >= floor / 2) & (median <= 2 * most_low)  # nothing but noise
-    is_empty = torch.where(floor > 0, on_the_ground, (grain > least_grain / 3) & (least_grain > 0))
+    is_sparser = (least_median > 0) & (high * least_median > 3 * top * median) & (high > top / 12)  # and no dimmer
+    is_quiet = grain <= torch.where(least_grain > 0, least_grain / 3, most_grain / 8)
+    is_centred = (low + high).abs() < (high - low) / 4  # then a division cannot be told from a calm scene
+    magnitude, largest = low.abs().maximum(high.abs()), floor.abs().maximum(top.abs())
+    divided = (divided | (is_quiet & ~is_centred & (magnitude > 0) & (magnitude < largest / 8))) & ~is_sparser
+
+    is_noise = high - low < 8 * grain
+    on_the_ground = (
+        (low >= floor / 2) & (median <= 2 * most_low + 3 * grain) & (is_noise | ~is_quiet | (high > top / 8))
+    )
+    on_the_ground |= is_noise & (median >= floor / 2) & (median <= 2 * most_low)
+    is_empty = torch.where(floor > 0, on_the_ground, ~is_quiet & (least_grain > 0))
     is_divided = (divided & ~is_empty)[greatest > least].all()  # other units change every band
     is_familiar = ((own >= lowest) & (own <= highest)).all(dim=0)  # as each training image is
     return shifted & ~is_familiar, (is_divided | (flat & ~is_empty)) & ~is_familiar

@@ -3,6 +3,7 @@
 A file that does not say is never refused. Training, --input and the Python calls all compare through this module.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -29,11 +30,11 @@ OVERRIDE = "or add --any-units if the file is wrong"
 
 
 def grid_of(item: Item) -> Grid | None:
-    """An image's grid, unless it has none or the identity, which programs write into NIfTI files as a placeholder."""
-    grid = item.header.grid if item.header else None
-    if grid and item.header and grid[:4] == ("RAS", (0, item.header.height - 1, 0), (0, -1, 0), (1, 0, 0)):
+    """An image's grid, unless it has none or a placeholder: unit steps from the origin, as many programs write."""
+    if not (item.header and (grid := item.header.grid)):
         return None
-    return grid
+    placeholder = [(0, item.header.height - 1, 0), (0, 1, 0), (1, 0, 0)]
+    return None if grid.system == "RAS" and np.array_equal(np.abs(grid[1:4]), placeholder) else grid
 
 
 def corners(item: Item) -> Tensor:
@@ -73,12 +74,17 @@ def mismatch(item: Item, reference: Item) -> UserError:
     assert own and other
     if own.system and other.system and own.system != other.system:
         cause = f"have different coordinate systems ({other.system[:40]} and {own.system[:40]})"
+    elif facing(item) and facing(reference) and plane(facing(item)) != plane(facing(reference)):
+        cause = f"are stored as {plane(facing(reference))} and as {plane(facing(item))} slices"
     else:
         distance = (corners(item).mean(dim=(1, 2)) - corners(reference).mean(dim=(1, 2))).norm()
         cause = (
             f"do not cover the same region (their centres are {distance / np.linalg.norm(other.right):.1f} px apart)"
         )
-    return UserError(f"{reference.title} and {item.title} {cause}. Resample one onto the other's grid.")
+    return UserError(
+        f"{reference.title} and {item.title} {cause}.\nReorient or resample one onto the other's grid. "
+        "If their pixels are aligned and the coordinates are wrong, add --no-headers."
+    )
 
 
 def laid_on(reference: Item, item: Item, stack: Sequence[Item] = ()) -> tuple[Item, int]:
@@ -137,6 +143,16 @@ def planes(facings: Sequence[str]) -> str:
 def facings_of(items: Sequence[Item]) -> tuple[str, ...]:
     one_of_each_file = {item.files: item for item in items}
     return tuple(sorted(set(map(facing, one_of_each_file.values())) - {""}))
+
+
+def require_trained_planes(held_out: Sequence[Item], training: Sequence[Item]) -> None:
+    """Refuse held-out slices in a plane that no training image has."""
+    if seen := facings_of(training):
+        for item in {item.files: item for item in held_out}.values():
+            if (letters := facing(item)) and plane(letters) not in map(plane, seen):
+                raise UserError(
+                    f"{item.title} has {plane(letters)} slices, and the training images are {planes(seen)}."
+                )
 
 
 def facing_like(targets: Sequence[Item], wanted: Sequence[str]) -> list[Item]:
@@ -204,8 +220,12 @@ def describe(items: Sequence[Item], recipe: Recipe) -> Recipe:
     if sizes := [header.pixel_size for header in headers if header.pixel_size]:
         heights, widths = zip(*sizes, strict=True)
         found |= {"pixel_sizes": (min(heights), max(heights)), "pixel_widths": (min(widths), max(widths))}
-    if len(names := {band_names(item, recipe) for item in items} - {()}) == 1:  # else they are no names of bands
-        found["band_names"] = names.pop()
+    named = {item.title: names for item in items if (names := band_names(item, recipe))}
+    usual, count = Counter(named.values()).most_common(1)[0] if named else ((), 0)
+    if 2 * count > len(named):  # names that most files do not share are no names of bands
+        found["band_names"] = usual
+        if others := [title for title, names in named.items() if names != usual]:
+            note(f"{len(others)} files do not have the usual bands, {', '.join(usual)}. Check {others[0]}.")
     if recipe.bands and headers:
         found["file_bands"] = headers[0].bands
     return replace(recipe, **found)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
+from itertools import product, takewhile
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -22,6 +22,8 @@ from stochflow.data.checks import MOST_NAMED
 from stochflow.data.folders import items_at
 from stochflow.latents import turned
 
+WORD = re.compile(r"\d+|[^\W\d_]+|.")  # a prefix or a suffix never ends within a number or a word
+
 
 def scene_key(name: str, below_class: bool) -> str:
     """What an image shares with its partner and its mask: its stem and subfolders, less one that names a class."""
@@ -31,9 +33,12 @@ def scene_key(name: str, below_class: bool) -> str:
 def by_scene(items: Sequence[Item], prefix: bool = False, suffix: bool = False) -> dict[tuple[str, ...], Item]:
     """The items by subfolder, stem and slice. The `prefix` or `suffix` that all their stems share may be left out."""
     paths = [scene_key(item.stack or item.name, bool(item.label)).rpartition("/") for item in items]
-    words = [re.findall(r"\d+|[^\W\d_]+|.", stem) for _, _, stem in paths]  # a number or a word is never cut
+    words = [WORD.findall(stem) for _, _, stem in paths]
     start = shared_words(words) if prefix else 0
     end = shared_words([own[start:][::-1] for own in words]) if suffix else 0
+    if len(set(paths)) == 1:  # a lone file shares all its words, so only a last part such as _radar is left out
+        last_part = re.search(r"(?<=.)[ _.-](?!\d+$)[^ _.-]+$", paths[0][2])
+        start, end = 0, len(WORD.findall(last_part[0])) if suffix and last_part else 0
     found: dict[tuple[str, ...], Item] = {}
     for item, (folder, _, _), own in zip(items, paths, words, strict=True):
         key = folder, "".join(own[start : len(own) - end]), str(item.index) if item.stack else ""
@@ -47,21 +52,20 @@ def shared_words(names: Sequence[list[str]]) -> int:
     return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*names, strict=False))))
 
 
-def partners(references: Sequence[Item], others: Sequence[Item]) -> dict[Item, Item]:
-    """The one among the others that goes with each reference, by name."""
-
-    def matches(prefix: bool, suffix: bool) -> dict[Item, Item]:
-        theirs = by_scene(others, prefix, suffix)
-        return {item: theirs[key] for key, item in by_scene(references, prefix, suffix).items() if key in theirs}
-
-    if exact := matches(False, False):
-        return exact
-    found = max(matches(False, True), matches(True, False), matches(True, True), key=len)
-    if 2 * len(found) <= min(len(references), len(others)):  # a few might match by chance
-        return {}
-    item, other = next(iter(found.items()))
-    note(f"Matching names without the part that each folder adds, as in {item.title} and {other.title}.")
-    return found
+def partners(others: Sequence[Item], *folders: Sequence[Item]) -> dict[Item, Item]:
+    """The one among the others that goes with each item of the folders. No more of a name is left out than need be."""
+    for prefix, suffix in product((False, True), repeat=2):
+        theirs, found = by_scene(others, prefix, suffix), dict[Item, Item]()
+        for items in folders:
+            matches = {item: theirs[key] for key, item in by_scene(items, prefix, suffix).items() if key in theirs}
+            if not (prefix or suffix) or 2 * len(matches) > min(len(items), len(others)):  # a few may match by chance
+                found |= matches
+        if found and (prefix or suffix):
+            item, other = next(iter(found.items()))
+            note(f"Matching names without the part that each folder adds, as in {item.title} and {other.title}.")
+        if found:
+            return found
+    return {}
 
 
 def stacks_of(items: Sequence[Item]) -> dict[str, list[Item]]:
@@ -76,39 +80,40 @@ def pair_up(sides: Sides, split: str, reads_headers: bool = True) -> Sides:
     """The items that have partners, in one order and under the sources' names. Each target is laid on its source."""
     if len(sides) == 1:
         raise UserError(f"pairs need both {split}A/ and {split}B/.")
-    found = partners(sides["source"], sides["target"])
+    found = partners(sides["target"], sides["source"])
     if not found:
         examples = " and ".join(items[0].title for items in sides.values())
         raise UserError(f"no files in {split}A/ and {split}B/ share a stem, as pairs must. Compare {examples}.")
     used = {*found, *found.values()}
     if alone := [item.title for items in sides.values() for item in items if item not in used]:
         note("\n  ".join([f"Leaving out {len(alone)} files without a partner:", *alone[:MOST_NAMED]]))
-    stacks, targets = stacks_of(sides["target"]), []
+    stacks, pairs = stacks_of(sides["target"]), Sides(source=[], target=[])
     for source, target in found.items():
         if source.header and target.header and source.header.slices != target.header.slices:
             counts = f"{source.title} has {source.header.slices} slices and {target.title} has {target.header.slices}"
             raise UserError(f"{counts}. Make them alike.")
         if reads_headers:
             target = descriptions.turned_item(*descriptions.laid_on(source, target, stacks.get(target.stack, ())))
-        targets.append(replace(target, name=source.name, stack=source.stack))
-    return {"source": list(found), "target": targets}
+        pairs["source"].append(replace(source, mask=source.mask or target.mask))
+        pairs["target"].append(replace(target, name=source.name, stack=source.stack, mask=target.mask or source.mask))
+    return pairs
 
 
-def with_masks(sides: Sides, folder: Path, pages: str | None = None) -> Sides:
+def with_masks(sides: Sides, folder: Path, pages: str | None = None, reads_headers: bool = True) -> Sides:
     """Note where each image's mask is. Nothing reads it until a segmenter asks."""
     palette: dict[int, tuple[int, ...]] = {}
     masks = items_at(folder, Recipe(pages=pages))
     stacks = stacks_of(masks)
 
     def read(item: Item, mask: Item) -> Tensor:
-        mask, turn = descriptions.laid_on(item, mask, stacks.get(mask.stack, ()))
+        mask, turn = descriptions.laid_on(item, mask, stacks.get(mask.stack, ())) if reads_headers else (mask, 0)
         return turned(mask_values(mask.decode, mask.title) if mask.stack else read_mask(mask.files[0], palette), turn)
 
-    marked = {}
-    for side, items in sides.items():
-        found = partners(items, masks)
-        marked[side] = [replace(x, mask=partial(read, x, found[x])) if x in found else x for x in items]
-    return marked
+    found = partners(masks, *sides.values())
+    return {
+        side: [replace(item, mask=partial(read, item, found[item])) if item in found else item for item in items]
+        for side, items in sides.items()
+    }
 
 
 def read_mask(path: Path, palette: dict[int, tuple[int, ...]] | None = None) -> Tensor:

@@ -45,7 +45,12 @@ def open_dicom(path: Path, pages: str | None) -> Opened:
     frames, model = int(tags.get("NumberOfFrames") or 1), tags.PhotometricInterpretation
     gray = model.startswith("MONOCHROME")
     header = Header(frames if frames > 1 else None, tags.Rows, tags.Columns, 1 if gray else 3, find_pixel_size(tags))
-    header = header._replace(grid=find_grid(tags, frames), patient=find_patient(tags), aside=why_aside(tags))
+    header = header._replace(
+        grid=find_grid(tags, frames),
+        patient=find_patient(tags),
+        study_and_series=(str(tags.get("StudyInstanceUID") or ""), str(tags.get("SeriesInstanceUID") or "")),
+        aside=why_aside(tags),
+    )
 
     @cache
     def source() -> Any:

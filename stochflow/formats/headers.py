@@ -38,6 +38,7 @@ class Header(NamedTuple):
     grid: Grid | None = None
     band_names: tuple[str, ...] | None = None  # one for each band
     patient: str = ""  # identifies the patient, or else the series. It must never be stored or printed.
+    study_and_series: tuple[str, str] = ("", "")  # their UIDs, which are as private
     aside: str = ""  # why the file is no image to learn from, as in "a CT scout"
 
 

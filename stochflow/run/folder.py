@@ -17,7 +17,7 @@ LOCK = ".training.lock"
 FREE_OPTIONS = {  # may change when resuming
     "data", "root", "out", "steps", "epochs", "save_every", "accumulate", "solver", "solver_steps", "kappa", "leap",
     # If one of these changes a training image, the digest of the inputs tells.
-    "carved", "nodata", "pages", "channel_files", "reads_headers",
+    "carved", "nodata", "pages", "channel_files", "headers",
 }  # fmt: skip
 
 

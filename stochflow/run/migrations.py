@@ -41,7 +41,7 @@ def from_format_2(checkpoint: dict[str, Any]) -> dict[str, Any]:
 def from_format_3(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Format 3 in today's form. It keeps the images and the split that it had, and its gaps stay unfilled."""
     codec = checkpoint["codec"] | {"fills_gaps": False}
-    return checkpoint | {"options": checkpoint["options"] | {"reads_headers": False}, "codec": codec}
+    return checkpoint | {"options": checkpoint["options"] | {"headers": False}, "codec": codec}
 
 
 def recover_domains(run: Path, checkpoint: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -22,7 +22,7 @@ SECTIONS = {
     "root": "the images", "two_stage": "the method", "vae": "the autoencoder", "init": "training",
     "path": "for forks, which add choices (docs/forking.md)",
 }  # fmt: skip
-FOR_FILES = {"data", "root", "classes", "swap", "channel_files", "pages"}  # these mean nothing for arrays
+FOR_FILES = {"data", "root", "classes", "swap", "channel_files", "pages", "headers"}  # these mean nothing for arrays
 
 Choices = Mapping[str, Collection[str]]  # an option -> the names that it may take
 

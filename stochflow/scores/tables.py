@@ -16,7 +16,7 @@ ROWS = {
     "mse_truth": ("MSE to truth", ".4f"), "psnr": ("PSNR", ".2f"), "ssim": ("SSIM", ".3f"), "lpips": ("LPIPS", ".3f"),
     "radius": ("radius error", ".1%"), "flux": ("flux error", ".1%"), "colour": ("g - i error", ".3f"),
 }  # fmt: skip
-NO_SETTINGS = {"out", "run", "seconds", "training_step", "save_every", "carved", "reads_headers", "stochflow_format"}
+NO_SETTINGS = {"out", "run", "seconds", "training_step", "save_every", "carved", "stochflow_format"}
 
 
 def weights_used(inception: str) -> Scores:

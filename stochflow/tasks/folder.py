@@ -101,11 +101,11 @@ def list_split(root: Path, split: str, config: Config, recipes: Recipes, spellin
 
     folders = find_folders(root, split, config)
     sides = {
-        side: [described(e, side) for e in items_at(path, recipes[side], config.reads_headers)]
+        side: [described(e, side) for e in items_at(path, recipes[side], config.headers)]
         for side, path in folders.items()
     }
     if (masks := layouts.find_part(root, split, "Masks")) and any(masks.iterdir()):
-        sides = pairs.with_masks(sides, masks, config.pages)
+        sides = pairs.with_masks(sides, masks, config.pages, config.headers)
     if config.paired and len(sides) == 1 and f"{split}A" in config.carved and f"{split}B" in config.carved:
         return {}  # only one side's folder was added to a paired run, which keeps the pairs that it held out
-    return pairs.pair_up(sides, split, config.reads_headers) if config.paired and sides else sides
+    return pairs.pair_up(sides, split, config.headers) if config.paired and sides else sides

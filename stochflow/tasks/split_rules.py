@@ -31,10 +31,13 @@ class Rule(NamedTuple):
 
 def split(given: Listing, recipes: dict[str, Recipe], config: Config) -> Dataset:
     """The splits that are `given`, and the others taken from the training images: whole ones, or strips of them."""
-    if config.reads_headers and not config.paired:
+    if config.headers and not config.paired:
         wanted = descriptions.facings_of(given["train"]["source"])
         for sides in (sides for sides in given.values() if "target" in sides):
             sides["target"] = descriptions.facing_like(sides["target"], wanted)
+    for name in HELD_OUT if config.headers else ():
+        for side, items in given[name].items():
+            descriptions.require_trained_planes(items, given["train"][side])
     train, rule = given["train"], choose(given["train"], config)
     lacking = {
         side: tuple(name for name in HELD_OUT if side not in given[name] or name + letter in config.carved)
@@ -73,14 +76,14 @@ def choose(train: Sides, config: Config) -> Rule:
     if config.split_by is not None:
         return Rule(by_pattern(config.split_by), f"by the match of {config.split_by} in each path", list(train), True)
     rule = by_place(train, config, by_image)
-    return by_patient(train, rule, by_image) if config.reads_headers else rule
+    return by_patient(train, rule, by_image) if config.headers else rule
 
 
 def by_place(train: Sides, config: Config, by_image: splits.Unit) -> Rule:
     """Whole subfolders if there are enough, and otherwise whole files."""
     stacked = [side for side, own in train.items() if any(e.stack for e in own) and len({e.files for e in own}) > 1]
     names = [{formats.stem(item.stack).casefold() for item in items if item.stack} for items in train.values()]
-    on_both_sides = names[0] & names[1] if config.reads_headers and by_image is splits.alone else set()
+    on_both_sides = names[0] & names[1] if config.headers and by_image is splits.alone else set()
 
     def single(side: str, item: Item) -> Hashable:
         """A stack's slices stay together, unless it is its side's only file. So do two stacks with one name."""
@@ -112,24 +115,32 @@ def by_place(train: Sides, config: Config, by_image: splits.Unit) -> Rule:
     return Rule(unit, f"by {word}{others}", depths, True)
 
 
+def find_patients(items: list[Item]) -> tuple[str, dict[Item, str]]:
+    """What one side's files can be split by: their "patient", or else "study" or "series"; and that of each file."""
+    for level, word in enumerate(("patient", "study", "series")):
+        found = {x: tag for x in items if x.header and (tag := (x.header.patient, *x.header.study_and_series)[level])}
+        if len(set(found.values())) >= ENOUGH_PATIENTS:
+            return word, found
+    return "", {}
+
+
 def by_patient(train: Sides, rule: Rule, by_image: splits.Unit) -> Rule:
     """The rule, with each patient's images kept together too, on the sides whose files name enough patients.
 
     Subfolders also stay whole, unless they join so many patients that too few units are left.
     """
-    patients = {
-        side: {item: item.header.patient for item in items if item.header and item.header.patient}
-        for side, items in train.items()
-    }
-    tagged = [side for side in train if len(set(patients[side].values())) >= ENOUGH_PATIENTS]
-    if not tagged:
-        reason = f" (there are fewer than {ENOUGH_PATIENTS} patients to split by)" if any(patients.values()) else ""
-        return rule._replace(phrase=rule.phrase + reason)
+    words, patients = {}, {}
+    for side, items in train.items():
+        words[side], patients[side] = find_patients(items)
+        if words[side] != "patient" and any(item.header and item.header.patient for item in items):
+            note(f"The {side}s name fewer than {ENOUGH_PATIENTS} patients, so one patient may lie in several splits.")
+    if not (tagged := [side for side in train if patients[side]]):
+        return rule
     for whole_subfolders in (True, False):
         joined = DisjointSet()
         for side, items in train.items():
             for item in items:
-                patient = patients[side].get(item) if side in tagged else None
+                patient = patients[side].get(item)
                 unit = rule.unit if whole_subfolders or not patient else by_image
                 joined.add((side, item.name))
                 for link in [("unit", unit(side, item)), *([("patient", patient)] if patient else [])]:
@@ -141,7 +152,9 @@ def by_patient(train: Sides, rule: Rule, by_image: splits.Unit) -> Rule:
     for side, items in train.items():
         for item in items:
             first.setdefault(joined[side, item.name], (side, item.name))
-    return Rule(lambda side, item: first[joined[side, item.name]], "by patient", {*rule.grouped, *tagged}, True)
+    source, target = (f"by {word}" if word else rule.phrase for word in words.values())
+    phrase = source if source == target else f"{source} for the sources, and {target} for the targets"
+    return Rule(lambda side, item: first[joined[side, item.name]], phrase, {*rule.grouped, *tagged}, True)
 
 
 def shallowest_with_enough(paths: set[tuple[str, ...]]) -> int:

@@ -124,7 +124,7 @@ def finish(
         )
         for side, recipe, bands in [("source", source, config.source_bands), ("target", target, config.target_bands)]
     }
-    for side, recipe in recipes.items() if config.reads_headers else ():
+    for side, recipe in recipes.items() if config.headers else ():
         descriptions.require_same_bands([item for split in listing.values() for item in split[side]], recipe)
     size = config.size or size
     return assembly.build_dataset(listing, size, recipes, paired, square=bool(size) and not config.patch)

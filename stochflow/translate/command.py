@@ -26,6 +26,8 @@ def parse(description: str | None, sampler: type, argv: Sequence[str]) -> tuple[
     parser.add_argument("--keep-duplicates", action="store_true", help="keep held-out images that were trained on")
     args = parser.parse_args(argv)
     folder.check(args.out, args.input)
+    if args.animate:
+        folder.require_room(args.out, [folder.FILM])
     return args, cli.given(args, sampling_flags(sampler))
 
 
@@ -43,3 +45,4 @@ def write(args: argparse.Namespace, translator: Translator, trajectory: film.Tra
         translator.write_split(args.out, sources, split, split=name, **record)
     if args.animate:
         film.draw(args.out / folder.FILM, translator, tiling.first_tiles(sources, layout), layout, trajectory, times)
+        folder.remember(args.out / folder.FILM)

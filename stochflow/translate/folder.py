@@ -11,6 +11,7 @@ to earlier/1, earlier/2 and so on. Whatever a user has put there stays where it 
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -20,19 +21,20 @@ from typing import Any
 
 from filelock import FileLock
 
-from stochflow import UserError, formats
+from stochflow import UserError, storage
 from stochflow.cli import note
 from stochflow.data import ImageSet, layouts
-from stochflow.data.listing import wanted
 from stochflow.run.checkpoints import OPTIONS_FILE
 from stochflow.storage import privacy
 
 RECORD, CLASSES, STAGING, EARLIER = "sampling.json", "classes.json", ".unfinished", "earlier"
 FILM, ADAPT_PICTURE = "flow.gif", "adapt.png"  # sample.py --animate and floweo.adapt add these
-WRITTEN = ".written.json"  # the size of every image that the call wrote
+WRITTEN = ".written.json"  # the size of every file that the call wrote
 JOURNAL = ".finished.jsonl"  # of a call with --input: its job, and then a line for each finished file
 FOLDERS = ["generated", "previews", "source", "target", "truth"]
-ENTRIES = [*FOLDERS, "grid.png", FILM, ADAPT_PICTURE, CLASSES, JOURNAL, WRITTEN, RECORD]
+CONTENTS = [*FOLDERS, "grid.png", FILM, ADAPT_PICTURE, CLASSES]
+ENTRIES = [*CONTENTS, JOURNAL, WRITTEN, RECORD]
+LEFT_BEHIND = re.compile(r"^(\.DS_Store|Thumbs\.db|desktop\.ini|\._.*)$|\.aux\.xml$", re.IGNORECASE)
 
 
 def read_record(folder: Path | None, name: str) -> dict[str, Any]:
@@ -44,7 +46,7 @@ def read_record(folder: Path | None, name: str) -> dict[str, Any]:
 
 def sizes(folder: Path, entry: str) -> dict[str, int]:
     """The size of each file in one entry of a folder, less those that viewers and file managers leave behind."""
-    paths = (path for path in (folder / entry).rglob("*") if wanted(path.name) and not formats.is_sidecar(path))
+    paths = (path for path in (folder / entry, *(folder / entry).rglob("*")) if not LEFT_BEHIND.search(path.name))
     return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths if path.is_file()}
 
 
@@ -54,16 +56,23 @@ def own_entries(out: Path) -> list[str]:
         return []
     if (out / WRITTEN).exists():
         written = read_record(out, WRITTEN)
-        foreign = [x for x in FOLDERS if (out / x).is_symlink() or not sizes(out, x).items() <= written.items()]
+        foreign = [x for x in CONTENTS if (out / x).is_symlink() or not sizes(out, x).items() <= written.items()]
     else:  # an older release wrote it
         foreign = [] if record.get("split") else ["source", "target", "truth"]
     return [entry for entry in ENTRIES if entry not in foreign]
 
 
+def remember(path: Path) -> None:
+    """Count a picture that was added to an output folder among its call's work."""
+    if (path.parent / WRITTEN).exists():
+        written = read_record(path.parent, WRITTEN) | sizes(path.parent, path.name)
+        storage.write(path.parent / WRITTEN, json.dumps(written).encode())
+
+
 def require_room(out: Path, needed: Sequence[str]) -> None:
     """Refuse a folder in which the `needed` entries hold someone's own files. Without a record, all of them do."""
     own = own_entries(out)
-    for entry in [*needed, "previews"] if own else ENTRIES:
+    for entry in [*needed, "previews", CLASSES] if own else ENTRIES:
         if entry not in own and (out / entry).exists():
             raise UserError(f"{out / entry} is not from an earlier sampling alone. Choose another --out, or move it.")
 
@@ -159,11 +168,11 @@ def whole_files(staging: Path, name: str, write: Callable[[Path], str]) -> None:
 def publish(staging: Path, record: dict[str, Any]) -> None:
     """Move an earlier call's work away, and this one's in."""
     out = staging.parent
-    written = {file: size for entry in FOLDERS for file, size in sizes(staging, entry).items()}
+    written = {file: size for entry in CONTENTS for file, size in sizes(staging, entry).items()}
     (staging / WRITTEN).write_text(json.dumps(written))
     (staging / RECORD).write_text(json.dumps(record, indent=2) + "\n")
     own = own_entries(out)
-    if any((out / entry).exists() for entry in own if entry in FOLDERS):
+    if any((out / entry).exists() for entry in own if entry in CONTENTS):
         earlier = next(folder for n in count(1) if not (folder := out / EARLIER / str(n)).exists())
         earlier.mkdir(parents=True)
         move(own, out, earlier)

@@ -39,7 +39,7 @@ def write_split(
 ) -> None:
     """Save the translations of `sources` into `domain` as they come, and beside them the split that they are from."""
     record = record | {"paired": split["target"].paired, "invert": sources.recipe.negative}
-    with output_folder(out, run, record, split.values(), ["generated", *split]) as folder:
+    with output_folder(out, run, record, split.values(), ["generated", "grid.png", *split]) as folder:
         batches = with_progress(timed(generated, record), len(sources))
         files, first = write_set(folder, "generated", sources.names, batches, domain.black_white)
         classes = {"generated": labels_of(files, sources)}
