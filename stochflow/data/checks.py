@@ -5,6 +5,7 @@ Each refusal names the option that overrides it.
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -232,7 +233,9 @@ def require_same_units(items: Iterable[Item], domain: Domain) -> None:
     for item in (item for item in items if item.levels):
         ends = torch.tensor(item.extremes)[:, 0].view(2, -1).expand(2, len(black))
         least, greatest = ends[0], -ends[1]
-        shifted, flat = unit_signs(torch.tensor(item.levels).T.expand(4, len(black)), least, greatest, domain)
+        shifted, flat = unit_signs(
+            Levels(*torch.tensor(item.levels).T.expand(4, len(black))), (least, greatest), domain
+        )
         varies = greatest > least  # a blank band is in no units
         complaints = [
             f"{item.title}: band {band} runs from {least[band]:.4g} to {greatest[band]:.4g}, and the run has seen "
@@ -247,40 +250,63 @@ def require_same_units(items: Iterable[Item], domain: Domain) -> None:
     refuse(far_off + ([str(complaint) for complaint in too_flat] if all(too_flat) else []))
 
 
-def unit_signs(own: Tensor, least: Tensor, greatest: Tensor, domain: Domain) -> tuple[Tensor, Tensor]:
-    """For each band of an image with those `levels` and extremes: whether it is far off, and whether it is too flat."""
-    (low, median, high, grain), (black, white) = own, domain.black_white.flatten(1)
-    width = white - black
-    shifted = ((median - (black + white) / 2).abs() > width) | (high - low > 50 * width)
+class Levels(NamedTuple):
+    """The `levels` of an image, or the least or the greatest of many images'. Each has a number for each band."""
+
+    low: Tensor
+    median: Tensor
+    high: Tensor
+    grain: Tensor
+
+
+def unit_signs(own: Levels, ends: tuple[Tensor, Tensor], domain: Domain) -> tuple[Tensor, Tensor]:
+    """For each band of an image whose values lie between those `ends`: whether it is far off, or too flat."""
+    (bottom, top), (black, white) = ends, domain.black_white.flatten(1)
+    width, span = white - black, own.high - own.low
+    shifted = ((own.median - (black + white) / 2).abs() > width) | (span > 50 * width)
     flat = (
-        ((least >= -1) & (greatest <= 1) & (width > 50))  # scaled to 1, for a run in counts
-        | ((least >= 0) & (greatest <= 255) & (width > 5000))  # scaled to 8 bits
-        | ((least >= 0) & (black + white < 0) & (high - low < width / 8))  # linear, for a run in decibels
+        ((bottom >= -1) & (top <= 1) & (width > 50))  # scaled to 1, for a run in counts
+        | ((bottom >= 0) & (top <= 255) & (width > 5000))  # scaled to 8 bits
+        | ((bottom >= 0) & (black + white < 0) & (span < width / 8))  # linear, for a run in decibels
     )
     if not domain.recipe.levels:  # an older run knows only its black and white
         return shifted, flat
 
-    lowest, highest = torch.tensor(domain.recipe.levels).view(2, 4, -1)
-    (floor, least_median, _, least_grain), (most_low, most_median, top, most_grain) = lowest, highest
-    shifted |= (high - low > 4 * (top - floor)) & (grain > 4 * most_grain) & (most_grain > 0)  # multiplied
-    shifted |= (floor >= 0) & (low < -(top - floor) / 4) & (top > floor)  # centred on 0, for a run that never was
-
-    # Dividing an image takes its level, its darkest values and its noise towards 0. An empty field keeps the last two.
-    usual_level = torch.where(least_median * most_median > 0, least_median.abs().minimum(most_median.abs()), 0)
-    divided = median.abs() < usual_level / 3
-    divided |= (floor > 0) & (low < floor / 3) & (high < top / 3)
-    is_sparser = (least_median > 0) & (high * least_median > 3 * top * median) & (high > top / 12)  # and no dimmer
-    is_quiet = grain <= torch.where(least_grain > 0, least_grain / 3, most_grain / 8)
-    is_centred = (low + high).abs() < (high - low) / 4  # then a division cannot be told from a calm scene
-    magnitude, largest = low.abs().maximum(high.abs()), floor.abs().maximum(top.abs())
-    divided = (divided | (is_quiet & ~is_centred & (magnitude > 0) & (magnitude < largest / 8))) & ~is_sparser
-
-    is_noise = high - low < 8 * grain
-    on_the_ground = (
-        (low >= floor / 2) & (median <= 2 * most_low + 3 * grain) & (is_noise | ~is_quiet | (high > top / 8))
-    )
-    on_the_ground |= is_noise & (median >= floor / 2) & (median <= 2 * most_low)
-    is_empty = torch.where(floor > 0, on_the_ground, ~is_quiet & (least_grain > 0))
-    is_divided = (divided & ~is_empty)[greatest > least].all()  # other units change every band
-    is_familiar = ((own >= lowest) & (own <= highest)).all(dim=0)  # as each training image is
+    least, most = (Levels(*rows) for rows in torch.tensor(domain.recipe.levels).view(2, 4, -1))
+    seen = most.high - least.low
+    shifted |= (span > 4 * seen) & (own.grain > 4 * most.grain) & (most.grain > 0)  # multiplied
+    shifted |= (least.low >= 0) & (own.low < -seen / 4) & (seen > 0)  # centred on 0, for a run that never was
+    is_empty = looks_empty(own, least, most)
+    is_divided = (looks_divided(own, least, most) & ~is_empty)[top > bottom].all()  # other units change every band
+    is_familiar = ((torch.stack(own) >= torch.stack(least)) & (torch.stack(own) <= torch.stack(most))).all(dim=0)
     return shifted & ~is_familiar, (is_divided | (flat & ~is_empty)) & ~is_familiar
+
+
+def is_quiet(own: Levels, least: Levels, most: Levels) -> Tensor:
+    """Whether a band has far less noise than the training images."""
+    return own.grain <= torch.where(least.grain > 0, least.grain / 3, most.grain / 8)
+
+
+def looks_divided(own: Levels, least: Levels, most: Levels) -> Tensor:
+    """Whether a band's median, its darkest values, or all its values and its noise have shrunk towards 0."""
+    has_one_sign = least.median * most.median > 0
+    lower_median = has_one_sign & (own.median.abs() < least.median.abs().minimum(most.median.abs()) / 3)
+    darker_ground = (least.low > 0) & (own.low < least.low / 3) & (own.high < most.high / 3)
+
+    magnitude, largest = own.low.abs().maximum(own.high.abs()), least.low.abs().maximum(most.high.abs())
+    is_centred = (own.low + own.high).abs() < (own.high - own.low) / 4  # then it may as well be a calm scene
+    all_smaller = is_quiet(own, least, most) & ~is_centred & (magnitude > 0) & (magnitude < largest / 8)
+
+    # An image with fewer objects has a lower median too, but those that it has are still bright.
+    stands_out = own.high * least.median > 3 * most.high * own.median
+    is_sparser = (least.median > 0) & stands_out & (own.high > most.high / 12)
+    return (lower_median | darker_ground | all_smaller) & ~is_sparser
+
+
+def looks_empty(own: Levels, least: Levels, most: Levels) -> Tensor:
+    """Whether a band shows the training images' background, as an empty well does. At a level of 0, its noise tells."""
+    quiet, only_noise = is_quiet(own, least, most), own.high - own.low < 8 * own.grain
+    keeps_ground = (own.low >= least.low / 2) & (own.median <= 2 * most.low + 3 * own.grain)
+    keeps_contrast = only_noise | ~quiet | (own.high > most.high / 8)
+    is_ground = only_noise & (own.median >= least.low / 2) & (own.median <= 2 * most.low)
+    return torch.where(least.low > 0, (keeps_ground & keeps_contrast) | is_ground, ~quiet & (least.grain > 0))
