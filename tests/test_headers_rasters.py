@@ -15,7 +15,7 @@ from rasterio.transform import RPCTransformer
 from test_formats_tiff import HERE, UTM, assert_same, noise, save_raster
 
 from stochflow import UserError, read_image
-from stochflow.formats import decode, header, is_sidecar, read_palette, sidecars, write_image
+from stochflow.formats import decode, header, is_sidecar, ome, read_palette, sidecars, write_image
 
 pytestmark = pytest.mark.filterwarnings(
     "error::UserWarning", "ignore::rasterio.errors.NotGeoreferencedWarning", "ignore:Use `@` matmul"
@@ -82,6 +82,26 @@ def test_a_stack_in_many_files_begins_in_one_of_them(holder, count, caplog):
     assert is_sidecar(Path("a.companion.ome")) and not caplog.text
 
 
+def test_a_companion_is_parsed_once_until_it_changes():
+    for count in (3, 4):
+        stacks, before = noise(count, 2, 8, 6), ome.read_index.cache_info().misses
+        save_ome_planes(stacks, "a.companion.ome")
+        for s in range(count):
+            assert_same(read_image(f"{s}0.tif")[..., 0], stacks[s])
+        assert ome.read_index.cache_info().misses == before + 1
+
+
+def test_a_well_takes_from_its_plate_only_its_image_and_added_axes():
+    companion = Path("a.companion.ome")
+    save_ome_planes(noise(3, 2, 8, 6), companion.name)
+    annotations = '<XMLAnnotation Namespace="openmicroscopy.org/omero/dimension/modulo"/><MapAnnotation/>'
+    extras = f"<Plate><Well/></Plate><StructuredAnnotations>{annotations}</StructuredAnnotations></OME>"
+    companion.write_text(companion.read_text().replace("</OME>", extras))
+    with tifffile.TiffFile("10.tif") as file:
+        xml = ome.main_xml(file)
+    assert [xml.count(word) for word in ("SizeX", "modulo", "Well", "MapAnnotation")] == [1, 1, 0, 0]
+
+
 def test_a_plane_whose_xml_is_elsewhere_stands_alone():
     save_ome_planes(noise(1, 3, 8, 6), "00.tif")
     Path("00.tif").unlink()
@@ -133,6 +153,22 @@ def test_a_no_data_code_that_could_be_measured_must_be_in_every_band(kind, dtype
     assert_same(decode(path, bands=[1, 0]).mask, missing[..., [1, 0]])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "bands", "empty"), [("uint16", 3, True), ("float32", 2, True), ("uint8", 5, True), ("uint8", 3, False)]
+)
+def test_a_band_of_nothing_but_its_code_is_no_data_except_in_rgb(dtype, bands, empty):
+    image = noise(6, 8, bands, dtype=dtype).clip(1)
+    image[..., 1] = 0
+    missing = np.zeros(image.shape, bool)
+    missing[..., 1] = empty
+    path = save_raster(TIFF, image, nodata=0, **UTM)
+    assert_same(np.ma.getmaskarray(decode(path)), missing)
+    assert_same(np.ma.getmaskarray(decode(path, bands=[1])), missing[..., [1]])
+    for output in (np.ma.array(image), np.ma.array(image, mask=missing)):
+        found = decode(write_image(HERE, "b", output, path))
+        assert_same(np.ma.getmaskarray(found), np.ma.getmaskarray(output))
+
+
 def test_opaque_alpha_does_not_keep_a_pixel_from_being_no_data():
     image = np.dstack([noise(6, 8, 3, dtype="uint8"), np.full((6, 8), 255, np.uint8)])
     image[0, 0, :3] = image[1, 1, 0] = 0
@@ -167,6 +203,21 @@ def test_a_cut_out_with_a_soft_edge_is_transparent():
     alpha = np.clip(80 * (12 - distance), 0, 255).astype(np.uint8)
     Image.fromarray(np.dstack([noise(40, 40, 3, dtype="uint8"), alpha])).save("a.png")
     assert_same(decode(Path("a.png")).mask, np.dstack([alpha == 0] * 3))
+
+
+@pytest.mark.parametrize("edge", [10, 16])
+def test_a_feathered_cut_out_is_transparent(edge):
+    alpha = np.clip(255 * (28 - np.hypot(*np.mgrid[-32:32, -32:32])) / edge, 0, 255).astype(np.uint8)
+    Image.fromarray(np.dstack([noise(64, 64, 3, dtype="uint8"), alpha])).save("a.png")
+    assert_same(decode(Path("a.png")).mask, np.dstack([alpha == 0] * 3))
+
+
+def test_a_stain_that_saturates_is_no_feathered_cut_out():
+    cell = 25 * (28 - np.hypot(*np.mgrid[-32:32, -32:32]))
+    stain = np.clip(np.random.default_rng(0).normal(cell, 15), 0, 255).astype(np.uint8)
+    image = np.dstack([noise(64, 64, 3, dtype="uint8"), stain])
+    Image.fromarray(image).save("a.png")
+    assert_same(read_image("a.png"), image)
 
 
 def test_a_png_output_without_any_data_reads_back_so():

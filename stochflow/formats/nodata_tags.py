@@ -20,18 +20,29 @@ def without_codes(
     """Mask an image of the stored bands `numbers` by `codes`, which has a value or NaN for every band but alpha.
 
     A far-off code such as -9999 masks each band by itself. One that a measurement could take, such as 0, masks only the
-    pixels that have it in all bands, unless `by_band` is set.
+    pixels that have it in all bands, and the bands that have it in all pixels, unless `by_band` is set.
     """
     if all(math.isnan(codes[number]) for number in numbers):  # NaN is left to `as_numbers`
         return image
     if not by_band and all(is_plausible(code, image.dtype) for code in codes.values()):
-        return without_colour(image, numbers, take, codes)
+        image = without_colour(image, numbers, take, codes)
+        is_rgb = image.dtype == np.uint8 and len(codes) == 3  # a pure red picture has two channels of zeros
+        return image if is_rgb else without_empty_bands(image, [codes[number] for number in numbers])
     values = np.ma.getdata(image)
 
     def missing(rows: slice) -> np.ndarray:
         return np.dstack([equals(values[rows, :, i], codes[number]) for i, number in enumerate(numbers)])
 
     return with_mask(image, missing)
+
+
+def without_empty_bands(image: np.ndarray, codes: list[float]) -> np.ndarray:
+    """Mask each band that holds nothing but its code."""
+    values, empty = np.ma.getdata(image), np.ones(len(codes), bool)
+    for rows in row_ranges(values.shape):
+        if empty.any():
+            empty &= (values[rows] == codes).all(axis=(0, 1))
+    return with_mask(image, lambda rows: empty)
 
 
 def without_colour(image: np.ndarray, numbers: list[int], take: Take, colour: Mapping[int, float]) -> np.ndarray:

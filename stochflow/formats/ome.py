@@ -1,14 +1,23 @@
 """The XML of an OME-TIFF: where it is kept, and which of the images in it a file stands for."""
 
 import re
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from stochflow.cli import need
 from stochflow.formats.names import format_of
 
 ASSOCIATED = re.compile(r"(thumbnail|label|macro|overview|preview)([ _]image)?", re.I)  # a slide's small extra pictures
+
+
+class Index(NamedTuple):
+    """What an XML says of its images other than thumbnails and labels. Many files may share it, so it never changes."""
+
+    images: list[ElementTree.Element]
+    by_file: dict[str | None, list[int]]  # the images that have a plane in each UUID; under "", those that name none
+    modulos: list[ElementTree.Element]  # the annotations that add axes to images
 
 
 def pixels_element(file: Any) -> ElementTree.Element:
@@ -23,35 +32,45 @@ def main_xml(file: Any) -> str | None:
         root = ElementTree.fromstring(file.ome_metadata or "")
     except ElementTree.ParseError:
         return None
-    shared = shared_xml(root, Path(file.filehandle.dirname))
-    root = root if shared is None else shared
-    images = root.findall("{*}Image")
-    main = [image for image in images if not ASSOCIATED.fullmatch(image.get("Name", ""))] or images
-    main = [image for image in main if has_plane_in(image, root.get("UUID"))]
-    if not main or (shared is None and main == images):
+    shared = shared_index(root, Path(file.filehandle.dirname))
+    index = shared or index_of(root)
+    numbers = {*index.by_file.get(root.get("UUID"), []), *index.by_file.get("", [])}
+    main = [index.images[number] for number in sorted(numbers)]
+    if not main or (shared is None and main == root.findall("{*}Image")):
         return None
-    root[:] = [element for element in root if element in main or not element.tag.endswith("Image")]
+    root[:] = main
+    ElementTree.SubElement(root, root.tag.removesuffix("OME") + "StructuredAnnotations").extend(index.modulos)
     return ElementTree.tostring(root, encoding="unicode")
 
 
-def has_plane_in(image: ElementTree.Element, uuid: str | None) -> bool:
-    """Does the file with that UUID hold any of an image's planes? An image that names no file lies in this one."""
-    holders = {holder.text for holder in image.iterfind(".//{*}UUID")}
-    return not holders or uuid in holders
+def index_of(root: ElementTree.Element) -> Index:
+    """Sort the main images of an XML by the files that hold their planes."""
+    images = root.findall("{*}Image")
+    main = [image for image in images if not ASSOCIATED.fullmatch(image.get("Name", ""))] or images
+    by_file: dict[str | None, list[int]] = {}
+    for number, image in enumerate(main):
+        for uuid in {holder.text for holder in image.iterfind(".//{*}UUID")} or {""}:
+            by_file.setdefault(uuid, []).append(number)
+    annotations = root.iterfind("{*}StructuredAnnotations/*")
+    return Index(main, by_file, [one for one in annotations if one.get("Namespace", "").endswith("modulo")])
 
 
-def shared_xml(own: ElementTree.Element, folder: Path) -> ElementTree.Element | None:
-    """The XML that a "binary only" file points to, under that file's UUID. None if it is not in the folder."""
+def shared_index(own: ElementTree.Element, folder: Path) -> Index | None:
+    """The index of the XML that a "binary only" file points to. None if that is not in the folder."""
     link = own.find("{*}BinaryOnly")
     if link is None:
         return None
     path = folder / Path(link.get("MetadataFile", "")).name
     if not path.is_file():
         return None
-    if format_of(path) == "tiff":
-        with need("tifffile", "TIFF").TiffFile(path) as file:
-            root = ElementTree.fromstring(file.ome_metadata or "<OME/>")
-    else:
-        root = ElementTree.fromstring(path.read_bytes())
-    root.set("UUID", own.get("UUID", ""))
-    return root
+    stat = path.stat()
+    return read_index(path, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+
+
+@lru_cache(maxsize=8)
+def read_index(path: Path, version: tuple[int, ...]) -> Index:
+    """The index of the XML in a companion file or a TIFF. It is parsed once for each `version` of the file."""
+    if format_of(path) != "tiff":
+        return index_of(ElementTree.fromstring(path.read_bytes()))
+    with need("tifffile", "TIFF").TiffFile(path) as file:
+        return index_of(ElementTree.fromstring(file.ome_metadata or "<OME/>"))
