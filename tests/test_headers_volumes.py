@@ -14,7 +14,11 @@ from pydicom import uid
 from test_formats_volumes import AFFINE, HERE, SKY, assert_same, dataset, noise, save_dicom
 
 from stochflow import UserError, read_image
+from stochflow.data import Recipe
+from stochflow.data.descriptions import turn_onto
+from stochflow.data.folders import items_at
 from stochflow.formats import decode, header, write_image
+from stochflow.formats.fits import note_passed_over
 
 pytestmark = pytest.mark.filterwarnings("ignore::astropy.wcs.FITSFixedWarning")
 
@@ -134,6 +138,60 @@ def test_errors_weights_and_masks_are_not_images(names):
 def test_further_images_of_unknown_meaning_are_refused(names):
     with pytest.raises(UserError, match=r"several images.*--pages slices"):
         header(save_extensions(names))
+
+
+def test_extensions_that_are_passed_over_are_named_once(capsys):
+    note_passed_over.cache_clear()
+    for number, names in enumerate([["SCI", "ERR"], ["SCI", "MODEL", "DQ"], ["SCI", "MODEL"], ["SCI", "SKY", "MODEL"]]):
+        read_image(save_extensions(names, f"{number}.fits"))
+    first, second = capsys.readouterr().err.splitlines()
+    assert "(MODEL)" in first and "(MODEL, SKY)" in second
+
+
+@pytest.mark.parametrize(
+    ("fine", "coarse", "name"),
+    [("float32", "uint8", None), ("uint16", "uint8", None), ("float32", "int32", "APERTURE")],
+)
+def test_an_extension_of_coarser_numbers_is_no_detector(fine, coarse, name):
+    image, mask = noise(8, 6, dtype=fine), np.ones((8, 6), coarse)
+    fits.HDUList([fits.PrimaryHDU(image), fits.ImageHDU(mask, name=name)]).writeto("a.fits")
+    assert_same(read_image("a.fits")[::-1, :, 0], image)
+    fits.HDUList([fits.PrimaryHDU(mask), fits.ImageHDU(image)]).writeto("b.fits")
+    with pytest.raises(UserError, match="several images"):
+        header(Path("b.fits"))
+
+
+def on_sky(name, side, degrees, **changes):
+    """The item of a square image that is that many degrees wide."""
+    cards = {"CTYPE1": "RA---TAN", "CTYPE2": "DEC--TAN", "CRVAL1": 0.0, "CRVAL2": 70.0}
+    cards |= {"CRPIX1": side / 4 + 0.5, "CRPIX2": side / 2 + 0.5, "CDELT1": -degrees / side, "CDELT2": degrees / side}
+    fits.writeto(name, noise(side, side), fits.Header(cards | changes), overwrite=True)
+    return items_at(Path(name), Recipe())[0]
+
+
+@pytest.mark.parametrize("degrees", [1e-4, 0.1, 40])
+def test_fits_partners_must_cover_the_same_sky(degrees):
+    source = on_sky("a.fits", 200, degrees)
+    assert turn_onto(on_sky("b.fits", 600, degrees), source) == 0
+    assert turn_onto(on_sky("b.fits", 200, degrees, CRPIX1=50.7), source) == 0
+    assert turn_onto(on_sky("b.fits", 200, degrees, CRPIX1=51.5), source) is None
+    assert turn_onto(on_sky("b.fits", 200, degrees, CRVAL1=180.0), source) is None
+    assert turn_onto(on_sky("b.fits", 200, degrees, CDELT2=-degrees / 200), source) not in (0, None)
+
+
+def test_a_sky_grid_begins_at_the_top_left_pixel():
+    x, y, z = on_sky("a.fits", 8, 0.01).header.grid.origin
+    expected = WCS(fits.getheader("a.fits")).wcs_pix2world(0, 7, 0)
+    np.testing.assert_allclose(np.degrees([np.arctan2(y, x), np.arcsin(z)]), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"CTYPE1": "LINEAR"}, {"EQUINOX": 1950.0}, {"A_ORDER": 2}, {"PV1_1": 1.0}, {"CDELT1": 0.0}, {"CRVAL1": "none"},
+     {"CD1_1": -0.01, "CD2_2": 0.01, "PC1_1": 1.0}],
+)  # fmt: skip
+def test_unusual_or_broken_coordinates_give_no_grid(changes):
+    assert on_sky("a.fits", 8, 0.01, **changes).header.grid is None
 
 
 def test_detectors_of_two_shapes_are_refused():

@@ -2,18 +2,22 @@
 
 import math
 import re
+from functools import cache
 from itertools import product
 from pathlib import Path
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stochflow.cli import need
+from stochflow.cli import need, note
 from stochflow.formats import packed
 from stochflow.formats.arrays import calibrated, from_chunks, without_value
 from stochflow.formats.headers import Opened, header_of, page_axis, slice_key
+from stochflow.formats.sky import sky_grid
 
 AXES = "SFAXES"  # our own keyword, as FITS has none that tells channels from slices
+NOTING = Lock()  # files are opened by several threads at once
 # A word in the name of an extension that describes another image: its errors, weights, flags, distortion and so on.
 AUXILIARY = re.compile(
     r"(?<![A-Z])(ERR(OR)?|UNC(ERT[A-Z]*)?|SIGMA|RMS|NOISE|STD(D?EV)?|STAT|(I|INV)?VAR(IANCE)?|WHT|WGT|WEIGHT|"
@@ -33,6 +37,12 @@ class Unit(NamedTuple):
     def kind(self) -> str:
         """Its name without numbers, so that CCD1 and CCD2 are of one kind."""
         return re.sub(r"\d", "", self.name)
+
+    @property
+    def fineness(self) -> int:
+        """It is 0 for bytes, 1 for wider integers, and 2 for floats, which may be stored as scaled integers."""
+        bits, _, scale = storage(self.cards)
+        return 2 if bits < 0 or scale != 1 else int(bits > 8)
 
 
 def all_images(path: Path) -> list[Unit]:
@@ -60,9 +70,25 @@ def find_images(path: Path) -> list[Unit]:
     science = [image for image in images if not AUXILIARY.search(image.name)]
     if not science:  # a file of weights, say
         return [image for image in images if image.kind == images[0].kind]
-    if "SCI" in science[0].name:  # a file that labels its science images has no others
-        return [image for image in science if "SCI" in image.name]
-    return science
+    others = [image for image in science if is_supplement(image, science[0])]
+    if others:
+        with NOTING:
+            note_passed_over(frozenset(image.name or "unnamed" for image in others))
+    return [image for image in science if not is_supplement(image, science[0])]
+
+
+def is_supplement(image: Unit, first: Unit) -> bool:
+    """Is it something that comes with a file's first science image, such as a model, and not a further detector?"""
+    if "SCI" in image.name or (image.name and image.kind == first.kind):
+        return False
+    return "SCI" in first.name or image.fineness < first.fineness  # a file that labels its science has no other
+
+
+@cache
+def note_passed_over(names: frozenset[str]) -> None:
+    """Say which extensions are not read, once for each set of names."""
+    listed = ", ".join(sorted(names))
+    note(f"FITS extensions beside the science image are passed over ({listed}). To use one, save it as a file.")
 
 
 def layout(cards: Any, pages: str | None) -> tuple[tuple[int, ...], str]:
@@ -112,7 +138,9 @@ def open_fits(path: Path, pages: str | None) -> Opened:
             stored = from_chunks(header[1:4], chunk)
         return in_physical_units(stored, image.cards, keep_integers=stored_alike)
 
-    return Opened(header._replace(slices=len(images)) if len(images) > 1 else header, read)
+    if len(images) > 1:  # each detector lies elsewhere, so they have no one grid
+        return Opened(header._replace(slices=len(images)), read)
+    return Opened(header._replace(grid=sky_grid(images[0].cards, header.height, header.width)), read)
 
 
 def storage(cards: Any) -> tuple[int, float, float]:
