@@ -36,7 +36,8 @@ def write(args: argparse.Namespace, translator: Translator, trajectory: film.Tra
     options, run = InputOptions(**cli.given(args, cli.flags_of(InputOptions))), translator.run
     record: dict[str, Any] = {"class": classes.find_class(options.label, run.classes)}
     if args.input:
-        sources, layout = translator.plan(inputs.from_files(args.input, *translator.domains, options), options)
+        sources = inputs.from_files(args.input, *translator.domains, options, run.options["headers"])
+        sources, layout = translator.plan(sources, options)
         translator.write_files(args.out, sources, layout, **record)
     else:
         name, reverse = args.split or "test", translator.record["reverse"]

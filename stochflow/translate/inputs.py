@@ -20,10 +20,10 @@ MAX_ASPECT = 32  # of an image that is resized: attention's cost grows with the 
 MAX_OUTPUT_BYTES = 2_000_000_000  # of one output file
 
 
-def from_files(path: Path, start: Domain, end: Domain, options: InputOptions) -> ImageSet:
+def from_files(path: Path, start: Domain, end: Domain, options: InputOptions, reads_headers: bool = True) -> ImageSet:
     """The images of a file or folder, to be translated from the domain `start` to the domain `end`."""
     recipe = recipe_under(options, start.recipe)
-    items = items_at(path, recipe)
+    items = items_at(path, recipe, reads_headers)
     if recipe.half is not None:
         items = own_halves(items, recipe.half, *recipe.aspects)
     return prepare(items, start, end, options)
