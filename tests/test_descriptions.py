@@ -64,13 +64,14 @@ def translate(run, path, *flags):
 
 @pytest.mark.parametrize("axes", [(0, 1), (1, 0)])
 @pytest.mark.parametrize("signs", [(-1, 1, 1), (1, -1, -1), (-1, -1, 1)])
-def test_a_partner_and_a_mask_are_turned_onto_their_source(axes, signs, tmp_path):
+@pytest.mark.parametrize("affine", [PLACE, np.eye(4)])
+def test_a_partner_and_a_mask_are_turned_onto_their_source(axes, signs, affine, tmp_path):
     rng, stored = np.random.default_rng(0), list(zip((*axes, 2), signs, strict=True))
     for i in range(4):
         volume = smooth(rng, 8, 10, 4)
-        save_volume(tmp_path / f"data/trainA/{i}.nii", volume)
-        save_volume(tmp_path / f"data/trainB/{i}.nii", 2 * volume, stored)
-        save_volume(tmp_path / f"data/trainMasks/{i}.nii", (volume > 500).astype("f4"), stored)
+        save_volume(tmp_path / f"data/trainA/{i}.nii", volume, affine=affine)
+        save_volume(tmp_path / f"data/trainB/{i}.nii", 2 * volume, stored, affine)
+        save_volume(tmp_path / f"data/trainMasks/{i}.nii", (volume > 500).astype("f4"), stored, affine)
     for split in load("data", paired=True, size=8).values():
         torch.testing.assert_close(2 * split["source"].pixels(), split["target"].pixels())
     for images in load("data", paired=True, patch=8)["train"].values():

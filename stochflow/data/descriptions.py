@@ -30,11 +30,15 @@ OVERRIDE = "or add --any-units if the file is wrong"
 
 
 def grid_of(item: Item) -> Grid | None:
-    """An image's grid, unless it has none or a placeholder: unit steps from the origin, as many programs write."""
+    return item.header.grid if item.header else None
+
+
+def has_placeholder(item: Item) -> bool:
+    """Whether a volume's grid is one that programs write when they are given none: nibabel's or ITK's identity."""
     if not (item.header and (grid := item.header.grid)):
-        return None
-    placeholder = [(0, item.header.height - 1, 0), (0, 1, 0), (1, 0, 0)]
-    return None if grid.system == "RAS" and np.array_equal(np.abs(grid[1:4]), placeholder) else grid
+        return False
+    identity = np.array([(0, item.header.height - 1, 0), (0, -1, 0), (1, 0, 0)])
+    return grid.system == "RAS" and any(np.array_equal(grid[1:4], sign * identity) for sign in (1, -1))
 
 
 def corners(item: Item) -> Tensor:
@@ -63,7 +67,7 @@ def turn_onto(item: Item, reference: Item) -> int | None:
         offsets = (turned(ours, turn) - theirs).flatten(1)
         within = axes @ offsets
         across = (offsets.square().sum(dim=0) - within.square().sum(dim=0)).clamp(min=0).sqrt()
-        if within.abs().max() <= SLACK * pixel and across.max() <= max(pixel, SLACK * thickness):
+        if within.abs().max() <= SLACK * pixel and across.max() <= (SLACK * thickness or pixel):
             return turn
     return None
 
@@ -92,7 +96,15 @@ def laid_on(reference: Item, item: Item, stack: Sequence[Item] = ()) -> tuple[It
     for candidate in (item, *stack[len(stack) - 1 - item.index :][:1]):
         if (turn := turn_onto(candidate, reference)) is not None:
             return candidate, turn
+    if (has_placeholder(item) or has_placeholder(reference)) and not is_mirrored(item, reference):
+        return item, 0
     raise mismatch(item, reference)
+
+
+def is_mirrored(item: Item, reference: Item) -> bool:
+    """Whether two slices of a body are seen from opposite sides."""
+    own, other = (np.cross(grid.down, grid.right) for grid in (grid_of(item), grid_of(reference)) if grid)
+    return bool(own @ other < 0)
 
 
 def turned_item(item: Item, turn: int) -> Item:
@@ -165,14 +177,14 @@ def facing_like(targets: Sequence[Item], wanted: Sequence[str]) -> list[Item]:
             f"the sources are {planes(wanted)} slices, and targets such as {targets[0].title} are {planes(own)}. "
             "Save both with their axes in one order."
         )
-    examples = {facing(item): item for item in targets}
+    examples = {facing(item): item for item in targets if not has_placeholder(item)}
     turns = {
         letters: next((turn for turn in range(TURNS) if facing(turned_item(examples[letters], turn)) in wanted), 0)
-        for letters in own
+        for letters in examples.keys() & own
     }
     if any(turns.values()):
         note("Some targets are stored facing another way than the sources, and are turned to match them.")
-    return [turned_item(item, turns.get(facing(item), 0)) for item in targets]
+    return [item if has_placeholder(item) else turned_item(item, turns.get(facing(item), 0)) for item in targets]
 
 
 # What the bands are.
@@ -247,7 +259,7 @@ def require_like_training(item: Item, domain: Domain, resized: bool) -> None:
             f"{item.title} has {item.header.bands} bands, and the run picked its own from {recipe.file_bands}. "
             "Give it the same bands, or add --any-units if the picked ones are in the same places."
         )
-    if letters and recipe.facings and letters not in recipe.facings:
+    if letters and recipe.facings and letters not in recipe.facings and not has_placeholder(item):
         trained = f"{planes(recipe.facings)} ones that face {' or '.join(recipe.facings)}"
         raise UserError(
             f"{item.title} has {plane(letters)} slices that face {letters} (down, then right), and the run was trained "
