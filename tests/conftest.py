@@ -32,10 +32,11 @@ def isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def no_loss_plot(request, monkeypatch):
-    """Drawing loss.png takes a third of a tiny training, so only the tests that are marked `loss_plot` do."""
-    if not request.node.get_closest_marker("loss_plot"):
+def no_training_pictures(request, monkeypatch):
+    """loss.png and samples.png slow every tiny training, so only the tests that are marked `pictures` draw them."""
+    if not request.node.get_closest_marker("pictures"):
         monkeypatch.setattr(training, "draw_losses", lambda *_: None)
+        monkeypatch.setattr(training, "draw_grid", lambda *_: None)
 
 
 def save_png(path, array):

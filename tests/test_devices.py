@@ -78,7 +78,7 @@ def test_a_gpu_that_torch_has_no_kernels_for_is_named(monkeypatch):
         devices.supported_gpu(70)
 
 
-@pytest.mark.loss_plot
+@pytest.mark.pictures
 def test_a_log_or_picture_that_cannot_be_replaced_does_not_end_training(folder, capsys):
     run = fit("--data", folder)
     for name in ("log.csv", "loss.png", "samples.png"):  # as a file is on Windows while Excel has it open

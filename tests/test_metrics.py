@@ -118,7 +118,7 @@ def mean_radius(folder):
     return np.mean([np.average(np.hypot(*np.mgrid[-7.5:8, -7.5:8]), weights=image) for image in light])
 
 
-@pytest.mark.loss_plot
+@pytest.mark.pictures
 def test_train_sample_score_on_the_built_in_task(monkeypatch, quick_features, capsys):
     monkeypatch.setattr(galaxies, "COUNTS", {"train": 256, "val": 32, "test": 24})
     run = fit(

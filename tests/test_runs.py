@@ -225,6 +225,7 @@ def test_a_task_is_not_confused_with_a_folder_of_its_name(tmp_path):
 
 
 @pytest.mark.parametrize("closed", [None, "data", "data/trainB/3.png"])
+@pytest.mark.pictures
 def test_what_holds_the_images_is_no_more_readable_than_they_were(closed, folder, tmp_path):
     usual = os.umask(0o022)
     try:

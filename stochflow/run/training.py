@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stochflow import cli, devices, plots, processes, storage
+from stochflow import cli, devices, processes, storage
 from stochflow.config import ARRAYS, Config
 from stochflow.data import Dataset, Split, checks
 from stochflow.hashing import seed_from
 from stochflow.latents import Latents
+from stochflow.plots import COLUMNS, draw_grid
 from stochflow.plots.losses import draw_losses
 from stochflow.run import AUTOENCODER, LOG, LOSS_PLOT, PICTURE, Run, autoencoders, checkpoints, loop, provenance
 from stochflow.run.checkpoints import SavedAutoencoder
@@ -173,9 +174,9 @@ class TrainingRun(Run):
             draw_losses(self.folder / LOSS_PLOT, training, held_out, self.stage_one_steps)
         if self.method == "flow":  # two baselines train a flow too, and sample it in their own way
             stage = " (stage 1: from noise)" if step < self.stage_one_steps else ""
-            shown = preview(self.validation, plots.COLUMNS)
+            shown = preview(self.validation, COLUMNS)
             with storage.dispensable():
-                plots.draw_grid(self.folder / PICTURE, shown, f"validation images at step {step + 1}{stage}")
+                draw_grid(self.folder / PICTURE, shown, f"validation images at step {step + 1}{stage}")
 
     def print_next_steps(self) -> None:
         if not self.temporary:
