@@ -299,7 +299,8 @@ class Codec:
         """
         unwhitened, positions = replace(self, mean=ZERO, std=ONE), []
         for domain, pixels in batches:
-            x = mark_gaps(unwhitened.encode(pixels, domain), self.filter(pixels, domain), self.factor).cpu()
+            filtered = self.filter(pixels, domain)
+            x = mark_gaps(unwhitened.compress(self.normalise(filtered, domain)), filtered, self.factor).cpu()
             positions.append(x.movedim(1, 3)[~x[:, 0].isnan()])  # (positions with data, C)
         std, mean = torch.std_mean(torch.cat(positions), dim=0)
         std = std.clamp(min=1e-3)  # a channel that holds nothing but rounding errors must not be blown up

@@ -29,7 +29,7 @@ def main(argv: Sequence[str]) -> None:
     config = options.stored_config(flow.run)
     if options.is_folder(config) and not Path(config.data).exists():
         raise UserError(f"the floor needs the run's training images, which are no longer at {config.data}.")
-    if start.plan(config, "flow", tasks.load(config)).inputs != flow.run.inputs:
+    if start.plan(config, "flow", start.find_autoencoder(config), tasks.load(config)).inputs != flow.run.inputs:
         raise UserError(f"the training images have changed since {args.run} was trained on them.")
     real = common.real_targets(config, split)
 

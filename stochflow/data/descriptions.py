@@ -177,10 +177,10 @@ def facing_like(targets: Sequence[Item], wanted: Sequence[str]) -> list[Item]:
             f"the sources are {planes(wanted)} slices, and targets such as {targets[0].title} are {planes(own)}. "
             "Save both with their axes in one order."
         )
-    examples = {facing(item): item for item in targets if not has_placeholder(item)}
+    examples = {letters: item for item in targets if (letters := facing(item)) and not has_placeholder(item)}
     turns = {
-        letters: next((turn for turn in range(TURNS) if facing(turned_item(examples[letters], turn)) in wanted), 0)
-        for letters in examples.keys() & own
+        letters: next((turn for turn in range(TURNS) if facing(turned_item(example, turn)) in wanted), 0)
+        for letters, example in examples.items()
     }
     if any(turns.values()):
         note("Some targets are stored facing another way than the sources, and are turned to match them.")
@@ -276,10 +276,10 @@ def require_same_pixels(item: Item, recipe: Recipe, resized: bool) -> None:
     if not (item.header and item.header.pixel_size):
         return
     zooms = [1.0, min(item.header.height, item.header.width) / (recipe.file_side or 1)] if resized else [1.0]
-    for own, seen in zip(item.header.pixel_size, (recipe.pixel_sizes, recipe.pixel_widths), strict=True):
+    ranges = recipe.pixel_sizes, recipe.pixel_widths
+    for own, seen in zip(item.header.pixel_size, ranges, strict=True):
         if seen and not any(seen[0] / ALIKE < own * zoom < seen[1] * ALIKE for zoom in zooms):
             ours = " by ".join(dict.fromkeys(map(spelled, item.header.pixel_size)))
-            ranges = (recipe.pixel_sizes, recipe.pixel_widths)
             theirs = " by ".join(dict.fromkeys(" to ".join(dict.fromkeys(map(spelled, x))) for x in ranges if x))
             raise UserError(
                 f"{item.title} has pixels of {ours}, and the run was trained on {theirs}. Resample it, {OVERRIDE}."

@@ -56,23 +56,34 @@ def open_run(
 def find_run(flags: Flags, method: str, settings: Flags, arrays: Arrays | None) -> TrainingRun:
     """The run that --out names; without it, the one that the same command made of these files, or else a new one."""
     if flags.get("out") and (earlier := processes.on_first(resumed, flags, Path(flags["out"]), method)):
-        return plan(earlier, method, tasks.load(earlier, arrays))
+        return plan(earlier, method, find_autoencoder(earlier), tasks.load(earlier, arrays))
     config = tasks.configure(flags, {**settings, **processes.on_first(initial_settings, flags)})
-    processes.on_first(autoencoders.find, config.vae)  # a wrong --vae should not wait for the images
+    vae_choice = find_autoencoder(config)  # first, since a wrong --vae should not wait for the images
     dataset = tasks.load(config, arrays)
-    new = plan(fit_to_bands(config, dataset["train"], flags), method, dataset)
+    new = plan(fit_to_bands(config, dataset["train"], flags), method, vae_choice, dataset)
     if config.out:
         return new
     plain = tasks.configure({"data": config.data, "root": config.root, "paired": config.paired})
     defaults = options.to_store(plain, "flow")
     for namesake in processes.on_first(folder.namesakes, new.options, defaults):
         earlier = processes.on_first(resumed, flags, namesake, method) or new.config
-        same_options = earlier == replace(new.config, out=earlier.out)
-        run = plan(earlier, method, dataset if same_options else tasks.load(earlier))
+        if earlier == replace(new.config, out=earlier.out):
+            run = with_folder(new, namesake)
+        else:
+            run = plan(earlier, method, find_autoencoder(earlier), tasks.load(earlier))
         if run.inputs == processes.on_first(Run.load, namesake).inputs:
             return run
-    out = processes.on_first(folder.default_folder, new.options, defaults, new.inputs)
-    return plan(replace(new.config, out=str(out)), method, dataset)
+    return with_folder(new, processes.on_first(folder.default_folder, new.options, defaults, new.inputs))
+
+
+def find_autoencoder(config: Config) -> autoencoders.Choice | None:
+    return processes.on_first(autoencoders.find, config.vae)
+
+
+def with_folder(run: TrainingRun, out: Path) -> TrainingRun:
+    """The same planned run, in that folder."""
+    checkpoint = checkpoints.new(run.options | {"out": str(out)}, run.inputs, run.classes)
+    return replace(run, folder=out, checkpoint=checkpoint, config=replace(run.config, out=str(out)))
 
 
 def resumed(flags: Flags, out: Path, method: str) -> Config | None:
@@ -82,9 +93,9 @@ def resumed(flags: Flags, out: Path, method: str) -> Config | None:
     return None
 
 
-def plan(config: Config, method: str, dataset: Dataset) -> TrainingRun:
+def plan(config: Config, method: str, vae_choice: autoencoders.Choice | None, dataset: Dataset) -> TrainingRun:
     """A run at step 0, whose folder is not yet open."""
-    train, vae_choice = dataset["train"], processes.on_first(autoencoders.find, config.vae)
+    train = dataset["train"]
     config = fit_to_data(config, train)
     inputs = digest(
         [images.origin() for images in train.values()], vae_choice and (vae_choice.state, vae_choice.finished)

@@ -17,9 +17,7 @@ from stochflow.translate.tiling import Noise, Tiling
 
 FRAMES, WIDTH = 25, 96  # at most so many frames; each image at least so many pixels wide
 
-Trajectory = Callable[
-    [Tensor, Tensor, Noise], Iterable[Tensor]
-]  # (latents, labels, noise) -> the state after each step
+Trajectory = Callable[[Tensor, Tensor, Noise], Iterable[Tensor]]  # (latents, labels, noise) -> each step's state
 
 
 def draw(

@@ -31,8 +31,7 @@ RECORD, CLASSES, STAGING, EARLIER = "sampling.json", "classes.json", ".unfinishe
 FILM, ADAPT_PICTURE = "flow.gif", "adapt.png"  # sample.py --animate and floweo.adapt add these
 WRITTEN = ".written.json"  # the size of every file that the call wrote
 JOURNAL = ".finished.jsonl"  # of a call with --input: its job, and then a line for each finished file
-FOLDERS = ["generated", "previews", "source", "target", "truth"]
-CONTENTS = [*FOLDERS, "grid.png", FILM, ADAPT_PICTURE, CLASSES]
+CONTENTS = ["generated", "previews", "source", "target", "truth", "grid.png", FILM, ADAPT_PICTURE, CLASSES]
 ENTRIES = [*CONTENTS, JOURNAL, WRITTEN, RECORD]
 LEFT_BEHIND = re.compile(r"^(\.DS_Store|Thumbs\.db|desktop\.ini|\._.*)$|\.aux\.xml$", re.IGNORECASE)
 
